@@ -1,0 +1,1 @@
+"""Collectives: one packed exchange, its differentiable forms, and the check that ranks agree."""

@@ -1,0 +1,77 @@
+"""Check that ranks are about to do the same thing, so that a mismatch is an error and not a hang.
+
+All of it runs on the host, over gloo, and so never waits for a GPU.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+_gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+class RanksDisagreeError(ValueError):
+    """Raised on every rank of a group at once."""
+
+
+def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A group of the same ranks that takes CPU tensors. All of them must make the first call together."""
+    if dist.get_backend(group) != "nccl":
+        return group
+    if group not in _gloo_twins:
+        timeout = group._get_backend(torch.device("cuda")).options._timeout
+        ranks = dist.get_process_group_ranks(group)
+        _gloo_twins[group] = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
+    return _gloo_twins[group]
+
+
+def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=host_group(group))
+    return values
+
+
+def start_agreement(group: dist.ProcessGroup, facts: Mapping[str, Any], advice: str, vote: int = 0) -> Callable[[], int]:
+    """Start comparing `facts`. The result finishes, raises if they differ, and returns the largest `vote`.
+
+    Every agreement is one message of the same size, so ranks that reach different ones find that out too.
+    """
+    if group.size() == 1:
+        return lambda: vote
+    digest = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
+    extremes = torch.tensor([digest, -digest, vote], device="cpu")
+    work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group=host_group(group), async_op=True)
+
+    def finish() -> int:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            error.add_note(f"Rank {dist.get_rank()} was waiting for the other ranks at: {next(iter(facts.values()))}.")
+            raise
+        highest, negated_lowest, largest_vote = extremes.tolist()
+        if highest != -negated_lowest:
+            ranks = dist.get_process_group_ranks(group)
+            raise RanksDisagreeError(f"{describe_difference(dict(zip(ranks, gather_objects(facts, group))))} {advice}")
+        return largest_vote
+
+    return finish
+
+
+def agree(group: dist.ProcessGroup, facts: Mapping[str, Any], advice: str, vote: int = 0) -> int:
+    """The first fact names the operation."""
+    return start_agreement(group, facts, advice, vote)()
+
+
+def describe_difference(facts_by_rank: Mapping[int, Mapping[str, Any]]) -> str:
+    (first_rank, first), *others = facts_by_rank.items()
+    rank, other = next((rank, facts) for rank, facts in others if repr(facts) != repr(first))
+    name = next((name for name in {**first, **other} if repr(first.get(name)) != repr(other.get(name))), None)
+    mine, theirs = (list(first), list(other)) if name is None else (first.get(name), other.get(name))
+    if isinstance(mine, tuple) and isinstance(theirs, tuple) and max(len(mine), len(theirs)) > 8:
+        at = next((i for i, (a, b) in enumerate(zip(mine, theirs)) if a != b), min(len(mine), len(theirs)))
+        name, mine, theirs = f"{name}, from entry {at} on", mine[at : at + 4], theirs[at : at + 4]
+    return f"Ranks disagree on {name or 'the order of entries'}: rank {first_rank} has {mine}, rank {rank} has {theirs}."

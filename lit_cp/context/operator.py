@@ -1,0 +1,145 @@
+"""Sharded attention as one torch operator, which torch.compile and selective checkpointing treat as a unit.
+
+Document bounds enter as a CPU tensor, so new ones are data and cause no recompilation. Tensors here are
+`[tokens, heads, head_dim]`: the batch has been folded into the heads.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_cp.context.group import GROUPS, layout_facts
+from lit_cp.context.head_exchange import HeadExchange, empty_saved
+from lit_cp.context.ring import Ring, Saved, sink_gradient
+from lit_cp.kernels.base import Softmax, accumulation_dtype
+from lit_cp.kernels.choose import candidates
+from lit_cp.plan.heads import shares
+from lit_cp.plan.schedule import plan
+
+
+class Settings(NamedTuple):
+    """The arguments that the forward and backward operators share, in their schemas' order."""
+
+    sinks: Tensor | None
+    seed: Tensor | None
+    cu_seqlens: Tensor
+    group: str
+    ulysses_size: int
+    ring_tokens: int
+    batch: int
+    heads: int
+    kv_heads: int
+    causal: bool
+    window: int | None
+    scale: float
+    softcap: float | None
+    dropout_p: float
+
+
+_SETTINGS = (
+    "Tensor? sinks, Tensor? seed, Tensor cu_seqlens, str group, SymInt ulysses_size, SymInt ring_tokens, SymInt batch, "
+    "SymInt heads, SymInt kv_heads, bool causal, SymInt? window, float scale, float? softcap, float dropout_p"
+)
+_TENSOR_SETTINGS = 3
+
+
+def run_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
+    settings = Settings(*arguments)
+    ring = _ring("attention", settings, q, v)
+    with torch.autocast(q.device.type, enabled=False):
+        if settings.ulysses_size > 1:
+            out, saved = _head_exchange(ring, settings).forward(q, k, v, settings.sinks)
+            return out, *saved
+        out, lse = ring.forward(q, k, v, settings.sinks)
+        return out.contiguous(), *(q.new_empty(0) for _ in range(4)), lse.contiguous()
+
+
+def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
+    ring = _ring("attention's backward", settings, saved.q, saved.v)
+    with torch.autocast(dout.device.type, enabled=False):
+        if settings.ulysses_size > 1:
+            dq, dk, dv, dsinks = _head_exchange(ring, settings).backward(dout, saved, settings.sinks)
+        else:
+            dq, dk, dv = ring.backward(dout, saved)
+            dsinks = None if settings.sinks is None else sink_gradient(settings.sinks, dout, saved)
+    return *(x.to(dout.dtype).contiguous() for x in (dq, dk, dv)), dout.new_empty(0) if dsinks is None else dsinks
+
+
+def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
+    group, bounds, stride = GROUPS[settings.group], tuple(settings.cu_seqlens.tolist()), settings.ulysses_size
+    seed = 0 if settings.seed is None else int(settings.seed)
+    softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
+    kernels = candidates(group.kernel, q.device, q.dtype, max(q.shape[2], v.shape[2]), softmax)
+    group.agree(
+        layout_facts(operation, bounds, settings.causal, stride)
+        | {
+            "the shapes' batch size": settings.batch,
+            "the shapes' query and KV heads": (settings.heads, settings.kv_heads),
+            "the shapes' key and value head sizes": (q.shape[2], v.shape[2]),
+            "the dtype": q.dtype,
+            "fp8": group.fp8,
+            "whether there are sinks": settings.sinks is not None,
+        }
+        | {name: getattr(settings, name) for name in ("window", "scale", "softcap", "dropout_p")}
+    )
+    my_plan = plan(bounds, settings.causal, settings.window, group.size // stride, group.rank // stride)
+    return Ring(group.process_group, group.rank, stride, my_plan, kernels, softmax, group.fp8)
+
+
+def _head_exchange(ring: Ring, settings: Settings) -> HeadExchange:
+    return HeadExchange(ring, settings.ring_tokens, settings.batch * settings.heads, settings.batch * settings.kv_heads)
+
+
+forward = torch.library.custom_op(
+    "lit_cp::attention",
+    run_forward,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+backward = torch.library.custom_op(
+    "lit_cp::attention_backward",
+    run_backward,
+    mutates_args=(),
+    schema=f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
+
+
+@forward.register_fake
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    settings = Settings(*arguments)
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    if settings.ulysses_size == 1:
+        return out, *(q.new_empty(0) for _ in range(4)), q.new_empty(q.shape[:2], dtype=accumulation_dtype(q.dtype))
+    ranks = int(settings.ulysses_size)
+    share = shares(int(q.shape[1]), int(k.shape[1]), ranks)[GROUPS[settings.group].rank % ranks]
+    return out, *empty_saved(q, k, v, settings.ring_tokens, share)
+
+
+@backward.register_fake
+def _backward_shapes(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
+    heads = (settings.heads, settings.kv_heads, settings.kv_heads)
+    gradients = (dout.new_empty(dout.shape[0], settings.batch * n, x.shape[2]) for n, x in zip(heads, saved))
+    return *gradients, dout.new_empty(0) if settings.sinks is None else settings.sinks.new_empty(settings.sinks.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    settings = Settings(*inputs[3:])
+    saved = output[1:] if settings.ulysses_size > 1 else (*inputs[:3], output[0], output[-1])
+    ctx.save_for_backward(*saved, *settings[:_TENSOR_SETTINGS])
+    ctx.plain_settings, ctx.has_sinks = settings[_TENSOR_SETTINGS:], settings.sinks is not None
+    ctx.group = GROUPS[settings.group]  # alive for as long as backward may need it
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
+    dq, dk, dv, dsinks = backward(dout, *ctx.saved_tensors, *ctx.plain_settings)
+    return dq, dk, dv, dsinks if ctx.has_sinks else None, *[None] * (len(Settings._fields) - 1)
+
+
+forward.register_autograd(_differentiate, setup_context=_save)

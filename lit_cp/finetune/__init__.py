@@ -1,0 +1,1 @@
+"""Causal language-model training from files to an exported model."""

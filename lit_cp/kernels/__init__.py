@@ -1,0 +1,1 @@
+"""Attention, merging and FP8 conversion on one device."""

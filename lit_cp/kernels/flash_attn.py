@@ -1,0 +1,101 @@
+"""The flash-attn packages, versions 2, 3 and 4. They compute alike and name their arguments differently."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_cp.kernels.base import FusedKernel, Gradients, Softmax, is_half_on_cuda
+from lit_cp.kernels.torch_flash import trains_head_dim, varlen_bounds
+from lit_cp.plan.mask import CAUSAL
+from lit_cp.plan.schedule import Call
+
+
+@dataclass(frozen=True)
+class FlashAttnKernel(FusedKernel):
+    name: str
+    module: str
+    functions: tuple[str, str]  # forward, backward
+    generations: range
+    takes_head_dim: Callable[[torch.device, int, Softmax], bool]
+    no_window: int | None = -1
+    lse_argument: str = "softmax_lse"
+    backward_causal_argument: str = "causal"
+    forward_extras: tuple[tuple[str, Any], ...] = ()
+    backward_extras: tuple[tuple[str, Any], ...] = ()
+
+    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
+        return (
+            is_half_on_cuda(device, dtype, self.generations)
+            and not softmax.dropout_p
+            and self.takes_head_dim(device, head_dim, softmax)
+            and _installed(self.module) is not None
+        )
+
+    def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = qkv
+        keywords = self._keywords(call, softmax, q.device) | dict(self.forward_extras)
+        forward = getattr(_installed(self.module), self.functions[0])
+        out, lse = forward(q=q, k=k, v=v, causal=call.window == CAUSAL, **keywords)[:2]
+        return out, lse.T
+
+    def fused_backward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> Gradients:
+        dout, q, k, v, out, lse = tensors
+        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+        keywords = self._keywords(call, softmax, q.device) | dict(self.backward_extras)
+        keywords |= {self.lse_argument: lse.T.contiguous(), self.backward_causal_argument: call.window == CAUSAL}
+        backward = getattr(_installed(self.module), self.functions[1])
+        backward(dout=dout, q=q, k=k, v=v, out=out, dq=dq, dk=dk, dv=dv, **keywords)
+        return dq, dk, dv
+
+    def _keywords(self, call: Call, softmax: Softmax, device: torch.device) -> dict[str, Any]:
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        left, right = (None, None) if call.window == CAUSAL else call.window
+        return dict(zip(names, varlen_bounds(call, device))) | {
+            "softmax_scale": softmax.scale,
+            "softcap": softmax.softcap or 0.0,
+            "window_size_left": self.no_window if left is None else left,
+            "window_size_right": self.no_window if right is None else right,
+        }
+
+
+@cache
+def _installed(module: str) -> ModuleType | None:
+    try:
+        return import_module(module)
+    except ImportError:
+        return None
+
+
+FLASH_ATTN_2 = FlashAttnKernel(
+    "flash-attn-2",
+    "flash_attn.flash_attn_interface",
+    ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
+    generations=range(8, 99),
+    takes_head_dim=trains_head_dim,
+    forward_extras=(("dropout_p", 0.0),),
+    backward_extras=(("dropout_p", 0.0), ("alibi_slopes", None), ("deterministic", False)),
+)
+FLASH_ATTN_3 = FlashAttnKernel(
+    "flash-attn-3",
+    "flash_attn_interface",
+    ("_flash_attn_forward", "_flash_attn_backward"),
+    generations=range(9, 10),
+    takes_head_dim=lambda device, head_dim, softmax: head_dim <= 256,
+    backward_causal_argument="is_causal",
+)
+FLASH_ATTN_4 = FlashAttnKernel(
+    "flash-attn-4",
+    "flash_attn.cute.interface",
+    ("_flash_attn_fwd", "_flash_attn_bwd"),
+    generations=range(9, 12),
+    takes_head_dim=lambda device, head_dim, softmax: head_dim <= 128,
+    no_window=None,
+    lse_argument="lse",
+    forward_extras=(("return_lse", True),),
+)

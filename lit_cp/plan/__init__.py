@@ -1,0 +1,1 @@
+"""Who owns which tokens and heads, and what each rank fetches and computes. Pure Python."""

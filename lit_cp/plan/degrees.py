@@ -1,0 +1,80 @@
+"""Fit the data, ring, Ulysses and tensor degrees to the devices."""
+
+from typing import Literal, NamedTuple
+
+Size = int | Literal["auto"]
+
+NETWORK_PENALTY = 8  # a byte between nodes takes about this much longer than a byte inside one
+
+
+class Degrees(NamedTuple):
+    data: int
+    context: int
+    tensor: int
+
+
+def divisors(number: int) -> list[int]:
+    return [d for d in range(1, number + 1) if number % d == 0]
+
+
+def require_size(name: str, value: object, *, auto: bool = True) -> None:
+    if not ((type(value) is int and value >= 1) or (auto and value == "auto")):
+        raise ValueError(f"{name} must be a positive integer{' or auto' if auto else ''}, but is {value!r}.")
+
+
+def fit_degrees(devices: int, context: Size, tensor: int, ulysses: Size, data: Size = "auto") -> Degrees:
+    """Raises ValueError, naming the sizes that do fit."""
+    if devices % tensor:
+        raise ValueError(
+            f"tensor_parallel_size={tensor} does not divide the {devices} device(s). Use one of {divisors(devices)}."
+        )
+    left = devices // tensor
+    if context == "auto":
+        context = left if data == "auto" else max(left // data, 1)
+    if left % context:
+        raise ValueError(
+            f"context_parallel_size={context} × tensor_parallel_size={tensor} does not divide the {devices} "
+            f"device(s). Use a context_parallel_size from {divisors(left)}, or change devices and num_nodes."
+        )
+    if data not in ("auto", left // context):
+        raise ValueError(
+            f"data_parallel_size={data} × context_parallel_size={context} × tensor_parallel_size={tensor} is not "
+            f"the {devices} device(s). Use data_parallel_size={left // context}, or leave it out."
+        )
+    if ulysses != "auto":
+        require_ulysses_fits(ulysses, context)
+    return Degrees(left // context, context, tensor)
+
+
+def require_ulysses_fits(ulysses: int, context: int) -> None:
+    if context % ulysses:
+        raise ValueError(
+            f"ulysses_size={ulysses} does not divide the {context} context-parallel rank(s). "
+            f"Use one of {divisors(context)}: 1 is ring attention, {context} is Ulysses."
+        )
+
+
+class Traffic(NamedTuple):
+    """Head vectors that one rank sends for each token that it holds, forward and backward, for one causal document."""
+
+    ulysses: float
+    ring: float
+
+
+def traffic(heads: int, kv_heads: int, context: int, ulysses: int) -> Traffic:
+    kv_heads = max(kv_heads, ulysses)  # fewer KV heads than ranks are replicated
+    exchanged = 2 * (2 * heads + 2 * kv_heads) * (ulysses - 1) / ulysses  # Q, K, V and the output, then their gradients
+    fetched = 3 * 2 * kv_heads * 0.75 * (context // ulysses - 1)  # KV twice and dKV once; a quarter is masked
+    return Traffic(exchanged, fetched)
+
+
+def choose_ulysses(heads: int, kv_heads: int, context: int, ranks_per_node: int) -> int:
+    """The size that sends least, among those that give each rank equally many heads and stay inside a node."""
+    one_node = ranks_per_node % context == 0
+
+    def cost(size: int) -> float:
+        sent = traffic(heads, kv_heads, context, size)
+        return sent.ulysses + sent.ring * (1 if one_node else NETWORK_PENALTY)
+
+    fitting = [u for u in divisors(context) if u == 1 or (heads % u == 0 and ranks_per_node % u == 0)]
+    return min(fitting, key=cost)

@@ -1,0 +1,65 @@
+"""Share attention heads over Ulysses ranks, and cut each rank's share into pipeline stages."""
+
+from functools import lru_cache
+from itertools import accumulate, pairwise, zip_longest
+from typing import NamedTuple
+
+from lit_cp.plan.partition import even_sizes
+
+STAGES = 4  # the first stage's arrival and the last one's return are all that is not hidden
+
+
+class Heads(NamedTuple):
+    """Query heads, and the KV heads that they attend with."""
+
+    q: range
+    kv: range
+
+
+class Stage(NamedTuple):
+    """Heads that one kernel call can take: each KV head serves the same number of the query heads."""
+
+    q: range = range(0)
+    kv: range = range(0)
+    arriving: range = range(0)  # KV heads that no earlier stage brought
+    finished: range = range(0)  # KV heads that no later stage adds a gradient to
+
+
+def shares(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
+    """Query heads split as evenly as they can be. A KV head whose group is divided goes to every rank that needs it."""
+    return [_with_kv(q, heads // kv_heads) for q in _split(range(heads), ranks)]
+
+
+@lru_cache(maxsize=64)
+def stages(heads: int, kv_heads: int, ranks: int, whole_groups: bool) -> tuple[tuple[Stage, ...], ...]:
+    """`[stage][rank]`. With `whole_groups` no KV head is used in two stages, where a ring would fetch it twice."""
+    group = heads // kv_heads
+    per_rank = [_stages(share, group, whole_groups) for share in shares(heads, kv_heads, ranks)]
+    return tuple(zip_longest(*per_rank, fillvalue=Stage()))
+
+
+def _stages(share: Heads, group: int, whole_groups: bool) -> list[Stage]:
+    q = share.q
+    inner_start = min(-(-q.start // group) * group, q.stop)
+    inner_stop = max(q.stop // group * group, inner_start)
+    pieces: list[range] = []
+    for run in filter(None, (range(q.start, inner_start), range(inner_start, inner_stop), range(inner_stop, q.stop))):
+        parts = max(1, STAGES * len(run) // len(q))
+        groups = _with_kv(run, group).kv
+        for kv in filter(None, _split(groups, parts)):
+            piece = range(max(run.start, kv.start * group), min(run.stop, kv.stop * group))
+            pieces += filter(None, _split(piece, 1 if whole_groups else max(1, parts // len(groups))))
+
+    kvs = [range(0), *(_with_kv(piece, group).kv for piece in pieces), range(0)]
+    return [
+        Stage(piece, kv, arriving=kv[:0] if kv == earlier else kv, finished=kv[:0] if kv == later else kv)
+        for piece, earlier, kv, later in zip(pieces, kvs, kvs[1:], kvs[2:])
+    ]
+
+
+def _split(run: range, parts: int) -> list[range]:
+    return [range(a, b) for a, b in pairwise(accumulate(even_sizes(len(run), parts), initial=run.start))]
+
+
+def _with_kv(q: range, group: int) -> Heads:
+    return Heads(q, range(q.start // group, (q.stop - 1) // group + 1) if q else range(0))

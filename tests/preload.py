@@ -1,0 +1,15 @@
+"""Imported once by the process that test ranks are forked from, so that each of them starts at once."""
+
+import importlib
+
+for name in (
+    "lit_cp",
+    "hypothesis",
+    "peft",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torchmetrics",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(name)
