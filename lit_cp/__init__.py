@@ -1,6 +1,58 @@
 """Tensor and context parallelism for PyTorch Lightning, with one device's loss and gradients."""
 
-from lit_cp.comm.collectives import all_to_all, all_to_all_async
-from lit_cp.context.attention import attention, keep_attention
-from lit_cp.context.group import ContextParallelGroup, Layout
-from lit_cp.context.ulysses import ulysses
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from lit_cp.strategy import names as _names
+from lit_cp.strategy import signals as _signals
+
+if _TYPE_CHECKING:
+    from lit_cp.comm.collectives import all_to_all, all_to_all_async
+    from lit_cp.context.attention import attention, keep_attention
+    from lit_cp.context.group import ContextParallelGroup, Layout
+    from lit_cp.context.ulysses import ulysses
+    from lit_cp.models.outputs import token_log_probs
+    from lit_cp.strategy.fabric import FabricContextParallelStrategy
+    from lit_cp.strategy.trainer import ContextParallelStrategy
+
+__all__ = [
+    "ContextParallelGroup",
+    "ContextParallelStrategy",
+    "FabricContextParallelStrategy",
+    "Layout",
+    "all_to_all",
+    "all_to_all_async",
+    "attention",
+    "keep_attention",
+    "token_log_probs",
+    "ulysses",
+]
+
+# Names load on first use: Lightning alone takes seconds to import, and brings transformers and Triton with it.
+_MODULES = {
+    "ContextParallelGroup": "context.group",
+    "ContextParallelStrategy": "strategy.trainer",
+    "FabricContextParallelStrategy": "strategy.fabric",
+    "Layout": "context.group",
+    "all_to_all": "comm.collectives",
+    "all_to_all_async": "comm.collectives",
+    "attention": "context.attention",
+    "keep_attention": "context.attention",
+    "token_log_probs": "models.outputs",
+    "ulysses": "context.ulysses",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lit_cp' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"lit_cp.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_signals.listen_under_slurm()
+_names.register_with_lightning()

@@ -4,7 +4,8 @@ All of it runs on the host, over gloo, and so never waits for a GPU.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,7 +44,7 @@ def start_agreement(group: dist.ProcessGroup, facts: Mapping[str, Any], advice: 
     if group.size() == 1:
         return lambda: vote
     digest = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
-    extremes = torch.tensor([digest, -digest, vote], device="cpu")
+    extremes = torch.tensor([digest, -digest, int(vote)], device="cpu")
     work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group=host_group(group), async_op=True)
 
     def finish() -> int:
@@ -75,3 +76,16 @@ def describe_difference(facts_by_rank: Mapping[int, Mapping[str, Any]]) -> str:
         at = next((i for i, (a, b) in enumerate(zip(mine, theirs)) if a != b), min(len(mine), len(theirs)))
         name, mine, theirs = f"{name}, from entry {at} on", mine[at : at + 4], theirs[at : at + 4]
     return f"Ranks disagree on {name or 'the order of entries'}: rank {first_rank} has {mine}, rank {rank} has {theirs}."
+
+
+@contextmanager
+def failing_together(group: dist.ProcessGroup, operation: str) -> Iterator[None]:
+    """If the body raises on any rank, raise on all of them."""
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    if agree(group, {"the operation": operation}, "Every rank must get here together.", vote=error is not None):
+        first = next(other for other in gather_objects(error, group) if other is not None)
+        raise error or first

@@ -55,6 +55,13 @@ class ContextParallelGroup:
         self.name = str(next(_names))
         GROUPS[self.name] = self
 
+    @classmethod
+    def alone(cls, kernel: str = "auto") -> "ContextParallelGroup":
+        """This process by itself, even inside a distributed job."""
+        group = cls(kernel=kernel)
+        group.process_group, group.size, group.rank = None, 1, 0
+        return group
+
     @property
     def ring_size(self) -> int:
         return self.size // self.ulysses_size

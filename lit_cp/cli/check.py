@@ -1,0 +1,31 @@
+"""Say whether a model is exact under context and tensor parallelism. Needs its config, but no weights or cluster."""
+
+import argparse
+import sys
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="lit-cp check", description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with a config.json")
+    parser.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="default: %(default)s")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    options = parser.parse_args(arguments)
+
+    from lit_cp.finetune.pretrained import empty_model, load_config
+    from lit_cp.models.hf.check import find_fault
+    from lit_cp.models.hf.check_tensor import find_tensor_faults
+    from lit_cp.plan.degrees import require_size
+
+    require_size("--tensor-parallel-size", options.tensor_parallel_size, auto=False)
+    config = load_config(options.model, trust_remote_code=options.trust_remote_code)
+    model = empty_model(config, options.trust_remote_code)
+    print(f"{options.model}: {type(model).__name__}, model type {config.model_type}")
+    if fault := find_fault(model):
+        print(f"context parallelism: refused, since {fault}")
+        sys.exit(1)
+    print("context parallelism: exact")
+    faults = find_tensor_faults(model, options.tensor_parallel_size)
+    verdict = "exact" if None in faults.values() else "no layer can be sharded, so use tensor_parallel_size=1"
+    print(f"tensor parallelism over {options.tensor_parallel_size} ranks: {verdict}")
+    for kind, fault in sorted(faults.items()):
+        print(f"  {kind}: {'sharded' if fault is None else f'left whole, since {fault}'}")

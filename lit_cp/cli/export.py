@@ -1,0 +1,23 @@
+"""Turn a run or a checkpoint into a folder that from_pretrained loads, with its config and tokenizer."""
+
+import argparse
+from pathlib import Path
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="lit-cp export", description=__doc__)
+    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT", help="from a run, the newest is taken")
+    parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA as a peft adapter, and do not merge it")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the checkpoint's")
+    parser.add_argument("--module", help="the model's attribute name, if the module trained several")
+    parser.add_argument("--tokenizer", help="a hub id or folder; by default, the one used in training")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that came with the model")
+    options = vars(parser.parse_args(arguments))
+
+    import torch
+
+    from lit_cp.finetune.export import export
+
+    checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
+    print(f"exported {checkpoint} to {options['out']}")

@@ -1,0 +1,118 @@
+"""A cheap copy of a model for the check: the same code and widths, with few layers and random fp32 weights.
+
+Random weights need no checkpoint, and leave no layer hidden behind a zero initialisation or bf16's rounding.
+"""
+
+import math
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from lit_cp.models.hf.language_model import use_attention
+from lit_cp.models.hf.loading import initialise_meta_buffers
+from lit_cp.models.modules import is_stack, outermost
+
+VOCABULARY = 128
+SHORT = 5  # limits on distance and position are cut to this, so that a short probe crosses them
+
+
+class RandomWeights:
+    """Weights that are overlapping views of one buffer, so that memory is that of the largest matrix."""
+
+    def __init__(self, scale: float) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._buffer = torch.randn(1_000_003, generator=self._generator) * scale
+        self._offset = 0
+
+    def make(self, shape: tuple[int, ...]) -> Tensor:
+        if len(shape) < 2:
+            return 0.5 + torch.rand(shape, generator=self._generator)
+        strides = [*(16 * 61**dim for dim in range(len(shape) - 2)), shape[-1], 1]  # stacked experts overlap too
+        self._offset = (self._offset + 16 * 1009) % 500_000
+        needed = self._offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        if needed > len(self._buffer):
+            self._buffer = self._buffer[:1_000_003].repeat(needed // 1_000_003 + 2)
+        weight = self._buffer.as_strided(shape, strides, self._offset)
+        return weight.contiguous() if math.prod(shape) < 500_000 else weight
+
+
+def stand_in(model: Any) -> Any:
+    config = model.config.get_text_config()
+    weights = RandomWeights(getattr(config, "hidden_size", 256) ** -0.5)
+    sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    copy = _structure(model, {}, keep_hooks=not sharded)
+    use_attention(copy, "eager")
+    _drop_repeated_layers(copy)
+
+    config = copy.config.get_text_config()
+    vocabulary = getattr(config, "vocab_size", 0)
+    made: dict[Tensor, nn.Parameter] = {}
+    for module in copy.modules():
+        for name, real in module.named_parameters(recurse=False, remove_duplicate=False):
+            shape = tuple(VOCABULARY if size == vocabulary > 30_000 else size for size in real.shape)
+            module._parameters[name] = made.setdefault(real, nn.Parameter(weights.make(shape)))
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            module._buffers[name] = buffer.to(buffer.device if buffer.is_meta else "cpu", dtype, copy=True)
+        if vocabulary > 30_000:
+            _shrink_vocabulary(module, vocabulary)
+    initialise_meta_buffers(copy)
+    _shorten_limits(config)
+    for settings in (copy.config, config):
+        settings._experts_implementation_internal = "eager"  # the others need contiguous weights
+    return copy.eval()
+
+
+def _structure(module: Any, copies: dict[nn.Module, nn.Module], keep_hooks: bool) -> Any:
+    """New modules around the same tensors."""
+    module = module.__dict__["_modules"].get("_orig_mod", module)  # without torch.compile
+    if module not in copies:
+        kind = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+        copy = copies[module] = object.__new__(kind)
+        for name, value in module.__dict__.items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, copy)
+            elif isinstance(value, dict | set):
+                value = value.copy() if keep_hooks or "hooks" not in name else type(value)()
+            copy.__dict__[name] = value
+        copy.__dict__.pop("_compiled_call_impl", None)
+        for name, child in module._modules.items():
+            copy._modules[name] = None if child is None else _structure(child, copies, keep_hooks)
+    return copies[module]
+
+
+def _drop_repeated_layers(model: Any) -> None:
+    """Keep the shortest prefix of the layers, at least two, that has every kind of them."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    for _, stack in outermost(model, is_stack):
+        kinds = [(*layer_types[index : index + 1], *_kind(layer)) for index, layer in enumerate(stack)]
+        del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
+
+
+def _kind(layer: nn.Module) -> list[object]:
+    return [
+        (name, type(part), "forward" in part.__dict__, len(part._forward_hooks), len(part._forward_pre_hooks))
+        + tuple((key, value) for key, value in part.__dict__.items() if isinstance(value, bool) and key[0] != "_")
+        for name, part in layer.named_modules()
+    ]
+
+
+def _shrink_vocabulary(module: Any, vocabulary: int) -> None:
+    for holder in (module, module.__dict__.get("config")):
+        for name in ("vocab_size", "num_embeddings"):
+            if holder is not None and holder.__dict__.get(name) == vocabulary:
+                setattr(holder, name, VOCABULARY)
+    if isinstance(module, nn.Embedding) and (module.padding_idx or 0) >= len(module.weight):
+        module.padding_idx = None
+
+
+def _shorten_limits(config: Any) -> None:
+    if (config.__dict__.get("sliding_window") or 0) > SHORT:
+        config.sliding_window = SHORT
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "original_max_position_embeddings" in rope:
+        rope["original_max_position_embeddings"] = SHORT

@@ -1,0 +1,88 @@
+"""The job's ranks as a grid: data, ring, Ulysses and tensor, outermost first."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.models.options import Options
+from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`device_mesh` has the dimensions "data_parallel" and "tensor_parallel", as in Lightning's own strategy.
+
+    Its "data_parallel" spans data × context, since that is what gradients are averaged over. With a `shard_size`
+    it is split into "replicate" and "shard".
+    """
+
+    degrees: Degrees
+    device: torch.device
+    ranks_per_node: int
+    device_mesh: DeviceMesh
+    group: ContextParallelGroup
+    world: dist.ProcessGroup
+    data: dist.ProcessGroup  # one rank for each batch
+    peers: dist.ProcessGroup  # context × tensor: the ranks that hold this rank's batch
+    replicas: dist.ProcessGroup  # data × context: the ranks that hold this rank's tensor-parallel slice
+
+    @property
+    def fsdp(self) -> DeviceMesh:
+        return self.device_mesh[(self.device_mesh.mesh_dim_names or ())[:-1]]
+
+    @property
+    def tensor(self) -> DeviceMesh:
+        return self.device_mesh["tensor_parallel"]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":
+        return self
+
+    def __str__(self) -> str:
+        ring, ulysses = self.group.ring_size, self.group.ulysses_size
+        return f"data {self.degrees.data} × ring {ring} × Ulysses {ulysses} × tensor {self.degrees.tensor}"
+
+
+def degrees_for(options: Options, devices: int) -> Degrees:
+    """Raises ValueError if the options do not fit. Needs no process group."""
+    ulysses = "auto" if options.ulysses_size == "all" else options.ulysses_size
+    degrees = fit_degrees(
+        devices, options.context_parallel_size, options.tensor_parallel_size, ulysses, options.data_parallel_size
+    )
+    replicas = degrees.data * degrees.context
+    if options.shard_size != "auto" and replicas % options.shard_size:
+        raise ValueError(
+            f"shard_size={options.shard_size} does not divide the {replicas} data × context rank(s). "
+            f"Use one of {divisors(replicas)}."
+        )
+    return degrees
+
+
+def build_mesh(options: Options, device: torch.device, ranks_per_node: int, timeout: timedelta) -> Mesh:
+    """Every rank of the job must call this."""
+    degrees = degrees_for(options, dist.get_world_size())
+    data, context, tensor = degrees
+    grid = torch.arange(data * context * tensor, device="cpu").view(degrees)
+
+    def group_along(*dims: int) -> dist.ProcessGroup:
+        ranks = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
+        return dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=timeout)[0]
+
+    shape = {"data_parallel": data * context}
+    if options.shard_size not in ("auto", data * context):
+        shape = {"replicate": data * context // int(options.shard_size), "shard": int(options.shard_size)}
+    device_mesh = init_device_mesh(device.type, (*shape.values(), tensor), mesh_dim_names=(*shape, "tensor_parallel"))
+    for process_group in device_mesh.get_all_groups():
+        dist.distributed_c10d._set_pg_timeout(timeout, process_group)  # a mesh gives its groups the default one
+
+    # "auto" is a ring until the model's heads are known.
+    ulysses = 1 if options.ulysses_size == "auto" else context if options.ulysses_size == "all" else options.ulysses_size
+    group = ContextParallelGroup(group_along(1), ulysses, options.fp8, kernel=options.kernel)
+    assert dist.group.WORLD is not None
+    return Mesh(
+        degrees, device, ranks_per_node, device_mesh, group,
+        world=dist.group.WORLD, data=group_along(0), peers=group_along(1, 2), replicas=group_along(0, 1),
+    )  # fmt: skip

@@ -1,0 +1,84 @@
+"""Activation checkpointing for each block, with the saved inputs optionally in host memory."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lit_cp.context.attention import keep_attention
+from lit_cp.models.modules import wrap_forward
+from lit_cp.models.options import Options
+
+
+def checkpoint_blocks(blocks: list[nn.Module], options: Options, device: torch.device) -> None:
+    policy = {"context_fn": keep_attention} if options.activation_checkpointing == "keep_attention" else {}
+    offload = Offload(device) if options.activation_offload else None
+
+    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        with torch.autograd.graph.saved_tensors_hooks(offload.pack, offload.unpack) if offload else nullcontext():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **policy)
+
+    for block in blocks:
+        if getattr(block, "gradient_checkpointing", False):  # transformers' own would recompute a second time
+            block.__dict__["gradient_checkpointing"] = False
+        wrap_forward(block, recomputed)
+
+
+def to_host(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=True)
+
+
+class _Stored:
+    """A tensor in host memory, linked to the one stored before it, which backward will want next."""
+
+    def __init__(self, host: Tensor, device: torch.device, earlier: "ref[_Stored] | None") -> None:
+        self.host, self.device, self.earlier = host, device, earlier
+        self.fetched: Tensor | None = None
+
+
+class Offload:
+    """Saved-tensor hooks that copy on a side stream: out while the block computes, and back one block ahead.
+
+    torch's `save_on_cpu` copies on the compute stream, which then waits. On the CPU the streams do nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._api = torch.get_device_module(device.type)
+        self._side = self._api.Stream()
+        self._latest: ref[_Stored] | None = None
+        self._leaving: Tensor | None = None  # held until its copy is known to be over, so that its memory is not reused
+
+    def pack(self, x: Tensor) -> Tensor | _Stored:
+        if x.numel() == 0 or not x.is_floating_point():
+            return x.detach()
+        self._api.current_stream().wait_stream(self._side)
+        self._side.wait_stream(self._api.current_stream())
+        with self._api.stream(self._side):
+            stored = _Stored(to_host(x.detach()), x.device, self._latest)
+        self._latest, self._leaving = ref(stored), x.detach()
+        return stored
+
+    def unpack(self, stored: Tensor | _Stored) -> Tensor:
+        if isinstance(stored, Tensor):
+            return stored
+        self._fetch(stored)
+        self._api.current_stream().wait_stream(self._side)
+        x, stored.fetched, self._leaving = stored.fetched, None, None
+        if stored.earlier is not None and (earlier := stored.earlier()) is not None:
+            self._fetch(earlier)
+        assert x is not None
+        return x
+
+    def _fetch(self, stored: _Stored) -> None:
+        if stored.fetched is None:
+            stored.fetched = stored.host.new_empty(stored.host.shape, device=stored.device)  # from the compute stream
+            self._side.wait_stream(self._api.current_stream())
+            with self._api.stream(self._side):
+                stored.fetched.copy_(stored.host, non_blocking=True)

@@ -1,0 +1,193 @@
+"""Tensor parallelism from a `tp_plan`: projections in by columns, out by rows, then one all-reduce."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from lit_cp.models.modules import is_hf_model, outermost, parameter_uses, wrap_forward
+
+Style = str | tuple[int, ...] | ParallelStyle  # a tuple gives the widths of a fused projection's parts
+
+LINEAR_STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+}
+FUSED = "packed_colwise"
+SUMMED_PARAMETERS = "replicated_with_grad_allreduce"  # whole on every rank, but applied to this rank's heads alone
+SUMMED_ROPE_KEY = "mla_kv_a_proj"  # part of its output goes to every head without passing a column projection
+STYLES = (*LINEAR_STYLES, FUSED, SUMMED_PARAMETERS, SUMMED_ROPE_KEY)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A module whose planned children work together, such as attention or an MLP. It is sharded whole or not at all."""
+
+    name: str
+    module: Any
+    styles: dict[str, Style]
+
+    @property
+    def kind(self) -> str:
+        """Equal for the same region of different layers."""
+        return f"{re.sub(r'(?<=[.])[0-9]+', '*', self.name)} ({', '.join(self.styles)})"
+
+    def child(self, name: str) -> Any:
+        return self.module.get_submodule(name)
+
+    def fused_widths(self, name: str) -> tuple[int, ...] | None:
+        """A `packed_colwise` projection has equal parts, each as wide as the row projection that follows it."""
+        style = self.styles[name]
+        if style != FUSED:
+            return style if isinstance(style, tuple) else None
+        total = self.child(name).out_features
+        following = list(self.styles)[list(self.styles).index(name) :]
+        width = next((self.child(other).in_features for other in following if self.styles[other] == "rowwise"), total // 2)
+        return (width,) * (total // width)
+
+
+def hf_regions(model: Any) -> list[Region]:
+    """Embeddings, the output head and experts stay whole on each tensor rank: a sharded head would untie weights."""
+    plan = {pattern: style for pattern, style in (model.tp_plan or {}).items() if style in STYLES}
+    head = model.get_output_embeddings()
+    regions = [region for region in _regions(model, plan) if all(region.child(n) is not head for n in region.styles)]
+    return [region for region in regions if "*" in region.kind]
+
+
+def declared_regions(module: nn.Module) -> list[Region]:
+    """The regions of `tp_plan` attributes on the user's own modules."""
+    found = []
+    inside_hf = {part for _, model in outermost(module, is_hf_model) for part in model.modules()}
+    for prefix, owner in module.named_modules():
+        plan = owner.__dict__.get("tp_plan") or getattr(type(owner), "tp_plan", None)
+        if not plan or owner in inside_hf:
+            continue
+        plan = {pattern: tuple(s) if isinstance(s, list) else s for pattern, s in owner.tp_plan.items()}  # type: ignore[operator, union-attr]
+        for pattern, style in plan.items():
+            if not (isinstance(style, ParallelStyle | tuple) or style in STYLES):
+                raise ValueError(
+                    f"tp_plan gives {pattern!r} the style {style!r}. Use one of {STYLES}, a torch ParallelStyle, or a "
+                    "tuple with the widths of a fused projection's parts."
+                )
+            if not _regions(owner, {pattern: style}):
+                raise ValueError(f"tp_plan names {pattern!r}, but {type(owner).__name__} has no such submodule.")
+        found += _regions(owner, plan, prefix)
+    return found
+
+
+def _regions(owner: nn.Module, plan: dict[str, Style], prefix: str = "") -> list[Region]:
+    patterns = {re.compile(re.escape(pattern).replace(r"\*", r"[^.]+")): style for pattern, style in plan.items()}
+    styles: dict[str, dict[str, Style]] = defaultdict(dict)
+    names = [name for name, _ in owner.named_modules()]
+    for pattern, style in patterns.items():
+        for parent, _, child in (name.rpartition(".") for name in names if pattern.fullmatch(name)):
+            styles[parent][child] = style
+    return [Region(f"{prefix}.{name}".strip("."), owner.get_submodule(name), own) for name, own in styles.items()]
+
+
+def obstacle(region: Region, ranks: int) -> str | None:
+    """Why the region cannot be split over `ranks`, if it cannot."""
+    if "colwise" in region.styles.values() and "Attention" in type(region.module).__name__:
+        config = getattr(region.module, "config", None)
+        heads = getattr(config, "num_attention_heads", None) or ranks
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        if heads % ranks or kv_heads % ranks:
+            return f"its {heads}/{kv_heads} heads do not divide by {ranks}"
+    uses = parameter_uses(region.module)
+    for name, style in region.styles.items():
+        if isinstance(style, ParallelStyle) or style in (SUMMED_PARAMETERS, SUMMED_ROPE_KEY):
+            continue
+        linear = getattr(region.child(name), "base_layer", region.child(name))
+        if not isinstance(linear, nn.Linear) or uses[linear.weight] > 1:
+            return f"{name} is not a plain, untied nn.Linear"
+        total = linear.in_features if str(style).startswith("rowwise") else linear.out_features
+        widths = region.fused_widths(name) or (total,)
+        if sum(widths) != total:
+            raise ValueError(f"tp_plan gives {name} parts of {widths}, but it is {total} wide. List each part's width.")
+        if any(width % ranks for width in widths):
+            return f"the width of {name}, {' + '.join(map(str, widths))}, does not divide by {ranks}"
+    return None
+
+
+def local_columns(widths: tuple[int, ...], rank: int, ranks: int) -> list[slice]:
+    """A rank's share of each part of a projection."""
+    starts = accumulate(widths, initial=0)
+    return [slice(at + rank * width // ranks, at + (rank + 1) * width // ranks) for at, width in zip(starts, widths)]
+
+
+def shard_region(region: Region, mesh: DeviceMesh) -> None:
+    for name, style in region.styles.items():
+        child = region.child(name)
+        if isinstance(style, ParallelStyle):
+            parallelize_module(child, mesh, style)
+        elif style == SUMMED_PARAMETERS:
+            for owner in child.modules():
+                wrap_forward(owner, partial(_with_summed_parameters, owner, mesh))
+        elif style == SUMMED_ROPE_KEY:
+            wrap_forward(child, partial(_with_summed_tail, region.module.config.qk_rope_head_dim, mesh))
+        else:
+            widths = region.fused_widths(name)
+            for linear in _linears(child, by_rows=str(style).startswith("rowwise")):
+                if widths is None:
+                    parallelize_module(linear, mesh, LINEAR_STYLES[str(style)]())
+                else:
+                    _shard_fused(linear, widths, mesh)
+
+
+def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:
+    """The projection itself and, under LoRA, the adapter's factor that shares the sharded dimension."""
+    if not hasattr(module, "base_layer"):
+        return [module]
+    if not hasattr(module, "lora_A") or getattr(module, "lora_variant", None):
+        raise ValueError(
+            "Of peft's methods only plain LoRA is exact under tensor parallelism; DoRA and the others are not. "
+            "Use plain LoRA, or set tensor_parallel_size=1."
+        )
+    return [module.base_layer, *(module.lora_A if by_rows else module.lora_B).values()]
+
+
+def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The identity, whose backward sums over the tensor ranks."""
+    return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+def _with_summed_parameters(module: Any, mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    parameters = dict(module.named_parameters(recurse=False))
+    module._parameters.update({name: _summing_gradient(value, mesh) for name, value in parameters.items()})
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters.update(parameters)
+
+
+def _with_summed_tail(width: int, mesh: DeviceMesh, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    out = forward(x)
+    return torch.cat([out[..., :-width], _summing_gradient(out[..., -width:], mesh)], -1)
+
+
+def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], mesh: DeviceMesh) -> None:
+    """Stored in its own row order, so that checkpoints need no conversion. Each forward picks out this rank's rows."""
+    for name, value in list(linear.named_parameters()):
+        setattr(linear, name, nn.Parameter(distribute_tensor(value.detach(), mesh, [Shard(0)]), value.requires_grad))
+    columns = local_columns(widths, mesh.get_local_rank(), mesh.size())
+
+    def mine(parameter: Any) -> Tensor:
+        whole = parameter.full_tensor(grad_placements=[Partial()])
+        return torch.cat([whole[rows] for rows in columns])
+
+    def project(_: object, x: Tensor) -> Tensor:
+        return F.linear(_summing_gradient(x, mesh), mine(linear.weight), None if linear.bias is None else mine(linear.bias))
+
+    wrap_forward(linear, project)

@@ -1,0 +1,131 @@
+"""Run a token-wise function a tile at a time, in both passes, so that its intermediates never exist in full."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_cp.kernels.base import accumulation_dtype
+from lit_cp.models import rng
+from lit_cp.models.modules import wrap_forward
+
+TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
+
+
+def tiles(tokens: int, size: int) -> list[slice]:
+    """At least one, so that a rank with no tokens still gives every parameter a gradient."""
+    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
+
+
+def current_autocast(device_type: str) -> Callable[[], torch.autocast]:
+    """Makes contexts that bring back the present autocast state."""
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    return partial(torch.autocast, device_type, dtype, enabled, cache_enabled=False)
+
+
+@torch.compiler.disable
+def tiled(fn: TileFn, x: Tensor, size: int, parameters: Iterable[Tensor]) -> Tensor:
+    """`fn` over tiles of dimension 1, joined. Only `x` is saved. `fn` may use `parameters`, and no other leaf."""
+    stash: list[Tensor] = []
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return _Tiled.apply(fn, size, stash, *_Stash.apply(stash, x, *trained[:1]), *trained)
+
+
+class _Stash(torch.autograd.Function):
+    """Saves `x` for `_Tiled` before the tiles run.
+
+    A checkpoint stops recomputing at the last tensor that it needs. If that is saved here, a block that ends in a
+    tiled MLP does not compute the MLP a third time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stash: list[Any], x: Tensor, *any_parameter: Tensor) -> tuple[Tensor]:
+        ctx.save_for_backward(x)
+        stash.append(ctx)
+        return (x.view_as(x),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, grad, None)[: len(ctx.needs_input_grad)]
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fn: TileFn, size: int, stash: list[Any], x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.fn, ctx.size, ctx.stash, ctx.parameters = fn, size, stash[0], parameters
+        ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
+        out = None
+        for tile in tiles(x.shape[1], size):
+            part = fn(x[:, tile], tile)
+            if out is None:
+                out = part.new_empty(*x.shape[:2], *part.shape[2:])
+            out[:, tile] = part
+        assert out is not None
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.stash.saved_tensors
+        dx = torch.empty_like(x)
+        totals: list[Tensor | None] = [None] * len(ctx.parameters)
+        with rng.replaying(ctx.rng, x.device):
+            for tile in tiles(x.shape[1], ctx.size):
+                piece = x[:, tile].detach().requires_grad_()
+                with torch.enable_grad(), ctx.autocast():
+                    out = ctx.fn(piece, tile)
+                dx[:, tile], *parts = torch.autograd.grad(out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True)
+                totals = list(map(_accumulate, totals, parts))
+                del out, parts
+        return None, None, None, dx, *totals
+
+
+def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    if part is None:
+        return total
+    return part.to(accumulation_dtype(part.dtype), copy=True) if total is None else total.add_(part)
+
+
+def tile_block(block: nn.Module, size: int) -> None:
+    """Tile a transformer layer's norms and dense MLPs. Mixtures of experts stay whole: their routers are recorded."""
+    for child in block.children():
+        kind = type(child).__name__
+        if "Norm" in kind:
+            wrap_forward(child, partial(_tiled_norm, child, size))
+        elif kind.endswith("MLP") and not any("expert" in name or "router" in name for name, _ in child.named_modules()):
+            wrap_forward(child, partial(_tiled_mlp, child, size))
+
+
+def _is_long(args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> bool:
+    return len(args) == 1 and not kwargs and args[0].ndim == 3 and args[0].shape[1] > size
+
+
+def _tiled_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if not _is_long(args, kwargs, size):
+        return forward(*args, **kwargs)
+    return _tagged_norm(norm, size, forward, args[0])
+
+
+@torch.compiler.disable
+def _tagged_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """The result remembers how it was made, so that an MLP can save the norm's input in its place."""
+    out = tiled(lambda tile, _: forward(tile), x, size, norm.parameters())
+    if out.requires_grad and not any(type(part).__name__ == "Dropout" for part in norm.modules()):
+        out.__dict__["lit_cp_source"] = (norm, forward, x, x._version + out._version)
+    return out
+
+
+def _tiled_mlp(mlp: nn.Module, size: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if not _is_long(args, kwargs, size):
+        return forward(*args, **kwargs)
+    return _mlp_with_its_norm(mlp, size, forward, args[0])
+
+
+@torch.compiler.disable
+def _mlp_with_its_norm(mlp: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    norm, normalise, source, versions = x.__dict__.get("lit_cp_source", (None,) * 4)
+    if norm is None or source._version + x._version != versions:  # not a norm's output, or changed in place since
+        return tiled(lambda tile, _: forward(tile), x, size, mlp.parameters())
+    return tiled(lambda tile, _: forward(normalise(tile)), source, size, [*norm.parameters(), *mlp.parameters()])

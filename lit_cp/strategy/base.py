@@ -1,0 +1,201 @@
+"""What the Trainer and Fabric strategies share: their arguments, the mesh, and how values are reduced."""
+
+import os
+from dataclasses import fields
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lit_cp.comm.agreement import agree, host_group
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.kernels.base import Softmax
+from lit_cp.kernels.choose import candidates
+from lit_cp.models import rng
+from lit_cp.models.mesh import Mesh, build_mesh, degrees_for
+from lit_cp.models.options import Options
+from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
+
+TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+
+
+class ContextParallelBase:
+    """Tensor and context parallelism, with FSDP2 over the data and context ranks."""
+
+    # From the Lightning strategy that this is mixed into.
+    accelerator: Any
+    cluster_environment: Any
+    num_nodes: Any
+    num_processes: Any
+    root_device: Any
+    _setup_distributed: Any
+
+    def __init__(
+        self,
+        context_parallel_size: int | Literal["auto"] = "auto",
+        tensor_parallel_size: int = 1,
+        ulysses_size: int | Literal["auto", "all"] = "auto",
+        fp8: bool = False,
+        activation_checkpointing: bool | Literal["keep_attention"] = False,
+        activation_offload: bool = False,
+        cpu_offload: bool = False,
+        tile_size: int | Literal["auto"] | None = "auto",
+        *,
+        shard_size: int | Literal["auto"] = "auto",
+        data_parallel_size: int | Literal["auto"] = "auto",
+        gather_bf16: bool = False,
+        kernel: str = "auto",
+        check_model: bool = True,
+        weight_loss_by_tokens: bool | None = None,
+        timeout: timedelta | float = timedelta(minutes=10),
+        save_distributed_checkpoint: bool = True,
+        process_group_backend: str | None = None,
+    ) -> None:
+        """Tensor and context parallelism, with FSDP2 over the data and context ranks.
+
+        Args:
+            context_parallel_size: ranks that share each sequence; "auto" is all that tensor parallelism leaves.
+            tensor_parallel_size: ranks that share each weight matrix, following the model's tp_plan.
+            ulysses_size: 1 is ring attention, context_parallel_size or "all" is Ulysses, and another divisor a hybrid.
+                "auto" picks the size that sends least, inside a node, with equally many heads on each rank.
+            fp8: send attention's forward activations as FP8. This is the one option that is not exact.
+            activation_checkpointing: recompute each layer in backward. "keep_attention" recomputes all but attention.
+            activation_offload: checkpoint each layer, and keep its input in host memory.
+            cpu_offload: keep parameters, gradients and optimizer state in host memory.
+            tile_size: tokens at a time in the loss and the MLP. "auto" tiles the MLP only with checkpointing; None
+                tiles nothing.
+            shard_size: ranks over which parameters are sharded, such as one node's; the rest replicate them.
+            data_parallel_size: ranks with different batches; "auto" is what the other two sizes leave.
+            gather_bf16: compute with bf16 copies of fp32 weights. It halves weight traffic and stored activations,
+                and rounds more than bf16-mixed alone does.
+            kernel: the attention kernel's name, or "auto" for the fastest that supports each call.
+            check_model: prove on a short probe that a Hugging Face model shards exactly, and refuse it otherwise.
+            weight_loss_by_tokens: make a step's gradient that of one batch with all its labelled tokens, across
+                data ranks and accumulation. Trainer only. By default it is the module's attribute of that name, or
+                off; `lit-cp fit` turns it on.
+            timeout: how long a collective may wait, as a timedelta or in seconds.
+            save_distributed_checkpoint: write a folder of shards, or if False one file from rank 0.
+            process_group_backend: by default NCCL on GPUs and gloo on CPUs.
+        """
+        given = locals()
+        self.options = Options(**{field.name: given[field.name] for field in fields(Options)})
+        self.weight_loss_by_tokens = weight_loss_by_tokens
+        self.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        self._mesh: Mesh | None = None
+        super().__init__(  # type: ignore[call-arg]
+            **self._parent_arguments(),
+            save_distributed_checkpoint=save_distributed_checkpoint,
+            process_group_backend=process_group_backend,
+            timeout=self.timeout,
+        )
+
+    def _parent_arguments(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def mesh(self) -> Mesh:
+        if self._mesh is None:
+            raise RuntimeError("The ranks have not met yet. Use this from setup(), configure_model() or a later hook.")
+        return self._mesh
+
+    @property
+    def group(self) -> ContextParallelGroup:
+        """The ranks that share this rank's sequences, for `lit_cp.attention` in your own blocks."""
+        return self.mesh.group
+
+    @property
+    def is_first_peer(self) -> bool:
+        """True on one of the ranks that hold each batch: the one to write its predictions."""
+        return dist.get_rank(self.mesh.peers) == 0
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.mesh.data.size(), "rank": dist.get_rank(self.mesh.data)}
+
+    def describe(self, precision: str, head_dim: int = 64) -> str:
+        dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
+        kernels = candidates(self.options.kernel, self.root_device, dtype or torch.float32, head_dim, Softmax(1.0))
+        names = [kernel.name for kernel in kernels]
+        kernel = f"{names[1]}, or cudnn for shapes that repeat" if names[0] == "cudnn" != self.options.kernel else names[0]
+        return f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """By default over the data ranks, so that each sample appears once."""
+        return _all_gather_ddp_if_available(tensor, group or self.mesh.data, sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        facts = {"the operation": "a yes-or-no vote"}
+        return bool(agree(self.mesh.world, facts, "All ranks must vote.", vote=bool(decision) != all)) != all
+
+    def _reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
+        """Peers hold the same samples, so a sum goes over the data ranks alone."""
+        if not isinstance(tensor, Tensor) or self._mesh is None:
+            return tensor
+        is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
+        return _sync_ddp_if_available(tensor, group or (self.mesh.data if is_sum else None), reduce_op)
+
+    def _check_launch(self) -> None:
+        """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
+        environment, devices = self.cluster_environment, self.num_nodes * self.num_processes
+        if isinstance(environment, SLURMEnvironment | TorchElasticEnvironment) and environment.world_size() != devices:
+            nodes = int(os.environ.get("SLURM_NNODES") or os.environ.get("GROUP_WORLD_SIZE") or 1)
+            raise ValueError(
+                f"The job has {environment.world_size()} task(s) on {nodes} node(s), but devices={self.num_processes} × "
+                f"num_nodes={self.num_nodes} is {devices}. Set devices={environment.world_size() // nodes} and "
+                f"num_nodes={nodes}, or change --ntasks-per-node (torchrun: --nproc-per-node) and --nodes."
+            )
+        degrees_for(self.options, devices)
+
+    def _meet(self, module: nn.Module | None = None) -> None:
+        """Join the other ranks. A module that another Trainer has sharded keeps that Trainer's mesh."""
+        self.accelerator.setup_device(self.root_device)
+        self._setup_distributed()
+        if module is not None and (done := parallelized(module)) is not None:
+            if done.options != self.options:
+                raise ValueError("This module is already sharded with other options. Build it anew, and load a checkpoint.")
+            self._mesh = done.mesh
+        if self._mesh is None:
+            assert dist.group.WORLD is not None
+            facts = {"the operation": "start-up", **vars(self.options)}
+            agree(dist.group.WORLD, facts, "Give every rank the same strategy arguments.")
+            self._mesh = build_mesh(self.options, self.root_device, self.num_processes, self.timeout)
+        self._device_mesh = self._mesh.device_mesh
+        self.share_random_stream()
+
+    def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
+        if precision == "16-mixed":
+            raise ValueError("precision='16-mixed' needs a gradient scaler, which lit_cp lacks. Use 'bf16-mixed'.")
+        fresh = parallelized(module) is None
+        done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
+        self.share_random_stream()
+        self._count_samples_once(module)
+        chatty = self.group.ulysses_size * self.mesh.degrees.tensor
+        if fresh and self.num_nodes > 1 and self.num_processes % chatty:
+            rank_zero_warn(
+                f"A Ulysses or tensor group crosses nodes, which is slow: ulysses_size × tensor_parallel_size is {chatty}, "
+                f"and a node has {self.num_processes} device(s). Choose sizes whose product divides that number."
+            )
+        return done
+
+    def _count_samples_once(self, module: nn.Module) -> None:
+        data = self.mesh.data
+        for metric in module.modules():
+            if isinstance(metric, Metric):
+                metric.to(self.root_device)
+                if metric.process_group is None and metric.dist_sync_fn is None:
+                    metric.dist_sync_fn = lambda x, group=None: gather_all_tensors(x, data)  # a function can be deep-copied
+
+    def share_random_stream(self) -> None:
+        """Give peers the first peer's torch RNG state."""
+        if self.mesh.peers.size() > 1:
+            state = rng.get_state(self.root_device)
+            for part in state:
+                dist.broadcast(part, group=host_group(self.mesh.peers), group_src=0)
+            rng.set_state(state, self.root_device)

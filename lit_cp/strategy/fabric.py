@@ -1,0 +1,130 @@
+"""The strategy for Lightning Fabric."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.strategies import ModelParallelStrategy
+from lightning.fabric.utilities.types import _Stateful
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from lit_cp.models.parallelize import Parallelized, parallelized
+from lit_cp.strategy import checkpoint_state, gradients, loaders
+from lit_cp.strategy.base import ContextParallelBase
+
+
+class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # type: ignore[misc]
+    """Tensor and context parallelism for Fabric, with the arguments of `ContextParallelStrategy`.
+
+    `parallelize_fn(module, device_mesh)` runs first, as a LightningModule's `configure_model` would.
+    """
+
+    def __init__(self, *args: Any, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None, **kwargs: Any) -> None:
+        self._user_parallelize = parallelize_fn or (lambda module, mesh: module)
+        self._sharded: list[Parallelized] = []
+        super().__init__(*args, **kwargs)
+        if self.weight_loss_by_tokens:
+            raise ValueError("weight_loss_by_tokens is for Trainer. With Fabric, pass num_items_in_batch to the model.")
+
+    def _parent_arguments(self) -> dict[str, Any]:
+        return {"parallelize_fn": self._user_parallelize}
+
+    def _configure_launcher(self) -> None:
+        self._check_launch()
+        super()._configure_launcher()
+
+    def setup_environment(self) -> None:
+        self._meet()
+        self.precision.convert_module = lambda module: module  # type: ignore[method-assign]  # parallelize casts it
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        if parallelized(module) is None:
+            module = self._user_parallelize(module, self.device_mesh)
+        self._sharded.append(self._parallelize(module, self.precision.precision))
+        return module
+
+    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+        """Sharding replaces the parameters, so optimizers that were built on the old ones are pointed at the new."""
+        if any(optimizer.state for optimizer in optimizers):
+            raise ValueError("This optimizer already has state. Set it up first, and then restore it with fabric.load.")
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        module = self.setup_module(module)
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [module.get_parameter(names[p]) if p in names else p for p in group["params"]]
+        return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        current = set()
+        for sharded in self._sharded:
+            sharded.gate.reshard()
+            current |= set(sharded.gate.root.parameters())
+        if any(parameter not in current for group in optimizer.param_groups for parameter in group["params"]):
+            raise ValueError(
+                "The optimizer has parameters that are not those of a sharded module, and would not be trained. Call "
+                "fabric.setup(model, optimizer), or build the optimizer right after fabric.setup_module(model)."
+            )
+        gradients.allow_mixed_parameters(optimizer)
+        return optimizer
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        loaders.seed_workers_alike(dataloader, self.mesh)
+        return loaders.CheckedLoader(dataloader, self.mesh)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._reduce(tensor, group, reduce_op)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        gradients.require_finite(gradients.gradients_of(optimizer), self.mesh, "A gradient", "the step was not taken")
+        result = super().optimizer_step(optimizer, **kwargs)
+        for sharded in self._sharded:
+            sharded.gate.after_update()
+        self.share_random_stream()
+        return result
+
+    def clip_gradients_norm(
+        self, module: nn.Module, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = True
+    ) -> Tensor:
+        """A norm that is not finite is refused by the optimizer's step."""
+        return gradients.clip_by_norm(gradients.gradients_of(optimizer), self.mesh, max_norm, float(norm_type))
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        gradients.clip_by_value(gradients.gradients_of(optimizer), clip_val)
+
+    def save_checkpoint(self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None) -> None:
+        if storage_options is not None or filter is not None:
+            raise ValueError("lit_cp's checkpoints take neither storage_options nor a filter. Leave them out.")
+        key, module, optimizers = _parts(state)
+        sharded = self._save_distributed_checkpoint
+        weights = get_model_state_dict(module, options=StateDictOptions(full_state_dict=not sharded, cpu_offload=True))
+        states = {name: checkpoint_state.optimizer_state(module, each, sharded) for name, each in optimizers.items()}
+        others = {name: x for name, x in state.items() if name != key and name not in optimizers}
+        rest = {name: x.state_dict() if isinstance(x, _Stateful) else x for name, x in others.items()}
+        checkpoint_state.save(Path(self.broadcast(path)), module, self.mesh, {key: weights}, states, rest, sharded)
+
+    def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None) -> Any:
+        if not isinstance(state, dict):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        key, module, optimizers = _parts(state)
+        rest = checkpoint_state.load(Path(self.broadcast(path)), self.mesh, key, module, optimizers, strict, weights_only)
+        for name in state.keys() - optimizers.keys() - {key}:
+            if name not in rest and strict:
+                raise KeyError(f"{path} holds no {name!r}. Leave it out of the state, or pass strict=False.")
+            if name in rest and isinstance(state[name], _Stateful):
+                state[name].load_state_dict(rest.pop(name))
+            elif name in rest:
+                state[name] = rest.pop(name)
+        rest.pop("lit_cp", None)
+        return rest
+
+
+def _parts(state: dict[str, Any]) -> tuple[str, nn.Module, dict[str, Optimizer]]:
+    """The sharded module with its key, and the optimizers."""
+    sharded = {key: done for key, x in state.items() if isinstance(x, nn.Module) and (done := parallelized(x))}
+    if len(sharded) != 1:
+        raise ValueError(f"A checkpoint holds one module that went through fabric.setup, but this state has {len(sharded)}.")
+    ((key, done),) = sharded.items()
+    done.gate.reshard()
+    return key, state[key], {name: x for name, x in state.items() if isinstance(x, Optimizer)}

@@ -1,0 +1,33 @@
+"""Add to an error what a user needs in order to act on it."""
+
+import torch
+
+from lit_cp.models.options import Options
+
+
+def add_hint(error: BaseException, options: Options, where: str, timeout_seconds: float) -> None:
+    text = str(error).lower()
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        error.add_note(f"lit_cp: out of memory {where}. Next, {next_memory_option(options)}. `lit-cp estimate` says what fits.")
+    elif isinstance(error, RuntimeError) and ("timed out" in text or "timeout" in text):
+        error.add_note(
+            f"lit_cp: a collective timed out after {timeout_seconds:g} s {where}; the traceback shows which. A rank that "
+            "does not report this is stuck, or skipped the call. If it is merely slow, raise the strategy's timeout."
+        )
+    elif isinstance(error, RuntimeError) and ("by peer" in text or "broken pipe" in text):
+        error.add_note(f"lit_cp: another rank died while this one was {where}. Its own output gives the cause.")
+
+
+def next_memory_option(options: Options) -> str:
+    """In order of what each costs in time."""
+    if options.tile_size is None:
+        return "set tile_size='auto'"
+    if not options.recomputes or options.activation_checkpointing == "keep_attention":
+        return "set activation_checkpointing=True"
+    if options.shard_size != "auto":
+        return "set shard_size='auto'"
+    if not options.activation_offload:
+        return "set activation_offload=True"
+    if not options.cpu_offload:
+        return "set cpu_offload=True"
+    return "use a smaller tile_size, or more devices and a larger context_parallel_size"

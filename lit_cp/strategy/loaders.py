@@ -1,0 +1,75 @@
+"""Make a DataLoader give peers the same batches, in the order that one device would see."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch.loops.prediction_loop import _PredictionLoop
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
+from lightning.pytorch.trainer.states import RunningStage
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+
+from lit_cp.comm.agreement import gather_objects
+from lit_cp.models.batches import fingerprint, require_same_batch
+from lit_cp.models.mesh import Mesh
+
+
+class PeerDataConnector(_DataConnector):
+    """Swapped in for Lightning's data connector, which replaces every sampler and always shuffles for training."""
+
+    def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool:
+        sampler_kwargs = self.trainer.distributed_sampler_kwargs or {}
+        return sampler_kwargs["num_replicas"] > 1 and super()._requires_distributed_sampler(dataloader)
+
+    def _resolve_sampler(self, dataloader: DataLoader[Any], shuffle: bool, mode: RunningStage | None = None) -> Any:
+        return super()._resolve_sampler(dataloader, isinstance(dataloader.sampler, RandomSampler), mode)
+
+
+class PeerPredictionLoop(_PredictionLoop):
+    """Swapped in for Lightning's. Peers predict alike, so only the first hands its predictions on."""
+
+    def _on_predict_epoch_end(self) -> Any:
+        if not self.trainer.strategy.is_first_peer:  # type: ignore[attr-defined]
+            self._predictions = [[] for _ in self._predictions]
+            self.epoch_batch_indices = [[] for _ in self.epoch_batch_indices]
+        return super()._on_predict_epoch_end()
+
+
+def seed_workers_alike(loader: Any, mesh: Mesh) -> None:
+    """`seed_everything(workers=True)` would seed workers by global rank, and so differently on peers."""
+    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", True) is None:
+        loader.worker_init_fn = partial(pl_worker_init_function, rank=dist.get_rank(mesh.data))
+
+
+def warn_if_repeated(batch: Any, mesh: Mesh) -> None:
+    seen = gather_objects(fingerprint(batch), mesh.data) if mesh.data.size() > 1 else []
+    if seen and seen[0] and all(other == seen[0] for other in seen):
+        rank_zero_warn(
+            f"All {len(seen)} data-parallel ranks got the same first batch, so they repeat each other's work. An "
+            "IterableDataset is not split for you: shard it by strategy.distributed_sampler_kwargs."
+        )
+
+
+class CheckedLoader:
+    """For Fabric, which has no hook for a batch: the loader, with each batch compared between peers."""
+
+    def __init__(self, loader: Any, mesh: Mesh) -> None:
+        self.__dict__.update(loader.__dict__)
+        self._checked, self._mesh = loader, mesh
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_checked"), name)
+
+    def __len__(self) -> int:
+        return len(self._checked)
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, batch in enumerate(self._checked):
+            require_same_batch(batch, self._mesh)
+            if index == 0 and isinstance(self._checked.dataset, IterableDataset):
+                warn_if_repeated(batch, self._mesh)
+            yield batch

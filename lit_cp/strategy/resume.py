@@ -1,0 +1,264 @@
+"""Resume a `fit` exactly where its checkpoint left it: counters, random streams and the position in the data.
+
+Lightning's own restart begins the epoch's data again, and its counters depend on which hook saved. So a checkpoint
+records a Position here, and a resumed run starts that epoch afresh and moves forward to it.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_cp.comm.agreement import gather_objects
+from lit_cp.models import rng
+from lit_cp.strategy import checkpoint_files
+
+Owed = Literal["nothing", "validation", "end of batch", "end of epoch"]  # what Lightning had still to do
+
+
+@dataclass(frozen=True)
+class Position:
+    """One rank's place in training, at an optimizer step."""
+
+    epoch: int
+    batches: int  # done in this epoch
+    total_batches: int
+    logger_step: int
+    is_last_batch: bool
+    owed: Owed
+    random: dict[str, Any]
+    epoch_random: list[dict[str, Any]] | None  # when the loader was opened, and at its first batch; None between epochs
+    loaders: list[Any] | None  # if they all have a state_dict
+    data_rank: int
+    data_size: int
+
+
+class ResumableEpochLoop(_TrainingEpochLoop):
+    """Swapped in for Lightning's training epoch loop."""
+
+    resume_at: Position | None = None
+    opening_random: dict[str, Any] | None = None  # noted as Lightning makes a loader, just before it opens it
+    _epoch_random: list[dict[str, Any]]
+    _last_step: Position | None = None
+    _owed: Owed = "nothing"
+    _loaders_before_fetch: list[Any] | None = None
+
+    @property
+    def strategy(self) -> Any:
+        return self.trainer.strategy
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        resume_at, self.resume_at = self.resume_at, None
+        self._epoch = self.trainer.current_epoch
+        if resume_at is not None and resume_at.epoch_random is not None:
+            super().on_run_start(data_fetcher)
+            self._move_to(resume_at, data_fetcher)
+            return
+        opened = self.opening_random if self._epoch == 0 and self.opening_random else self.random_state()
+        super().on_run_start(data_fetcher)
+        self._epoch_random = [opened, self.random_state()]
+        self._loaders_before_fetch = None
+
+    def advance(self, data_fetcher: Any) -> None:
+        self.strategy.share_random_stream()  # dropout over shards of unequal length moves the peers' streams apart
+        self._owed = "nothing"
+        if not self.strategy.gradients_pending:
+            self._last_step = self._position()
+        self.strategy.between_batches()
+        if data_fetcher.length is None:
+            self._loaders_before_fetch = self._loader_states()
+        self._owed = "validation"
+        super().advance(data_fetcher)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        self._owed = "end of batch"
+        super().on_advance_end(data_fetcher)
+        self._owed = "nothing"
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning's own handling of signals is off; see `between_batches`."""
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        state = super().on_save_checkpoint()
+        if self._last_step is not None:
+            mid_step = self.strategy.gradients_pending or self.batch_progress.total.ready > self.batch_progress.total.processed
+            position = self._last_step if mid_step else self._after_epoch(self._position())  # gradients are not saved
+            state["positions"] = gather_objects(vars(position), self.strategy.mesh.world)
+            state["metrics"] = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Set the counters to the start of the saved epoch, as in a run that was never restarted."""
+        position = self.resume_at = self._my_position([Position(**saved) for saved in state["positions"]])
+        fit_loop = self.trainer.fit_loop
+        for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+            _set(tracker, position.epoch)
+        _set(self.batch_progress.total, position.total_batches)
+        self.batch_progress.reset_on_run()
+        self._batches_that_stepped = position.logger_step
+        for loop in (fit_loop, self, self.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+        fit_loop._combined_loader_states_to_load = []
+        self.trainer.num_sanity_val_steps = 0
+        self.trainer.callback_metrics.update(state["metrics"])  # plateau schedulers and checkpoints monitor them
+        for callback in self.trainer.checkpoint_callbacks:
+            callback.__dict__["_last_global_step_saved"] = self.global_step
+
+    def resume_between_epochs(self) -> None:
+        """Runs before the next epoch's hooks, which may draw random numbers."""
+        position = self.resume_at
+        if position is None or position.epoch_random is not None:
+            return
+        if position.loaders is not None:
+            self._open_loaders_at(position.loaders, self.trainer.fit_loop._data_fetcher)
+        if position.owed == "end of epoch":
+            self.trainer.fit_loop.epoch_progress.current.processed -= 1
+            self.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self.trainer.fit_loop.epoch_progress.current.processed += 1
+        self._set_random_state(position.random)
+
+    def _move_to(self, position: Position, fetcher: Any) -> None:
+        assert position.epoch_random is not None
+        self._epoch_random, self._loaders_before_fetch = position.epoch_random, position.loaders
+        self._set_random_state(position.epoch_random[0])
+        if position.loaders is not None:
+            self._open_loaders_at(position.loaders, fetcher)
+            fetcher.fetched += position.batches
+        elif not position.is_last_batch:  # read the epoch's batches again, and drop them
+            iter(fetcher)
+            self._set_random_state(position.epoch_random[1])
+            for _ in islice(iter(fetcher.__next__, None), position.batches):
+                pass
+        self._set_random_state(position.random)
+        _set(self.batch_progress.current, position.batches)
+        self.batch_progress.is_last_batch = position.is_last_batch
+        self._last_step = position
+        if position.owed != "nothing":
+            self._skip_next_val = position.owed != "validation"
+            self.on_advance_end(fetcher)
+
+    def _position(self) -> Position:
+        fetcher: Any = self.trainer.fit_loop._data_fetcher
+        reads_ahead = fetcher is not None and fetcher.length is None  # Lightning does, to see an unsized loader end
+        return Position(
+            epoch=self._epoch,
+            batches=self.batch_progress.current.processed,
+            total_batches=self.batch_progress.total.processed,
+            logger_step=self._batches_that_stepped,
+            is_last_batch=self.batch_progress.is_last_batch or self._num_ready_batches_reached(),
+            owed=self._owed,
+            random=self.random_state(),
+            epoch_random=self._epoch_random,
+            loaders=self._loaders_before_fetch if reads_ahead else self._loader_states(),
+            data_rank=dist.get_rank(self.strategy.mesh.data),
+            data_size=self.strategy.mesh.data.size(),
+        )
+
+    def _after_epoch(self, position: Position) -> Position:
+        """Lightning also ends an epoch that max_steps cut short. That one is resumed from inside."""
+        epochs = self.trainer.fit_loop.epoch_progress.total
+        if self.trainer.current_epoch == position.epoch or not position.is_last_batch:
+            return position
+        owed: Owed = "end of epoch" if epochs.completed < epochs.processed else "nothing"
+        return replace(position, epoch=position.epoch + 1, batches=0, epoch_random=None, owed=owed)
+
+    def _my_position(self, saved: list[Position]) -> Position:
+        mesh = self.strategy.mesh
+        rank, size, old_size = dist.get_rank(mesh.data), mesh.data.size(), saved[0].data_size
+        if size == old_size:
+            same_ranks = len(saved) == mesh.world.size()
+            return saved[dist.get_rank()] if same_ranks else next(p for p in saved if p.data_rank == rank)
+        position = next(p for p in saved if p.data_rank == rank % old_size)
+        window = self.trainer.accumulate_grad_batches
+        batches = position.batches * old_size // size // window * window
+        rank_zero_warn(
+            f"The checkpoint has data-parallel size {old_size} and this run has {size}, so a step now sees another "
+            f"number of samples and the run is not the same one. Weights, optimizer and schedule carry over, and the "
+            f"epoch goes on from batch {batches}, after about as many samples as were seen."
+        )
+        owed = "end of batch" if position.owed == "validation" else position.owed
+        return replace(position, batches=batches, loaders=None, owed=owed)
+
+    def _loaders(self) -> list[Any]:
+        combined = self.trainer.fit_loop._combined_loader
+        return [] if combined is None else combined.flattened
+
+    def _loader_states(self) -> list[Any] | None:
+        stateful = all(hasattr(loader, "load_state_dict") for loader in self._loaders())
+        return [loader.state_dict() for loader in self._loaders()] if stateful else None
+
+    def _open_loaders_at(self, states: list[Any], fetcher: Any) -> None:
+        for loader, state in zip(self._loaders(), states):
+            loader.load_state_dict(state)
+        iter(fetcher)
+
+    def random_state(self, loaders: list[Any] | None = None) -> dict[str, Any]:
+        generators = _generators(self._loaders() if loaders is None else loaders)
+        return {
+            "global": _collect_rng_states(include_cuda=False),
+            "torch": rng.get_state(self.strategy.root_device),
+            "loaders": [generator.get_state() for generator in generators],
+        }
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        _set_rng_states(state["global"])
+        rng.set_state(state["torch"], self.strategy.root_device)
+        for generator, saved in zip(_generators(self._loaders()), state["loaders"]):
+            generator.set_state(saved)
+
+
+def _generators(loaders: list[Any]) -> list[torch.Generator]:
+    """Those that loaders and their samplers keep for themselves."""
+    samplers = [getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None) for loader in loaders]
+    wrapped = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
+    found = [getattr(holder, "generator", None) for holder in (*loaders, *samplers, *wrapped)]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _set(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+
+
+class ResumingConnector(_CheckpointConnector):
+    """Swapped in for Lightning's checkpoint connector."""
+
+    def _parse_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
+        fitting = state_fn == TrainerFn.FITTING
+        restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+        if fitting and self.trainer.global_step == 0 and any(map(int, restarts)):
+            own = checkpoint_files.newest(self._run_folders(), resumable=True, job=checkpoint_files.job_id())
+            if own is not None:
+                return str(own)
+        if str(ckpt_path) != "last":
+            return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
+        found = checkpoint_files.newest(self._run_folders(), resumable=fitting)
+        if found is None:
+            rank_zero_info("There is no complete checkpoint under the run's folder yet, so this run starts fresh.")
+        return found and str(found)
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        """Ranks looked for the checkpoint on their own, and a network file system may have shown them different ones."""
+        super().resume_start(self.trainer.strategy.broadcast(checkpoint_path), weights_only)
+
+    def restore_loops(self) -> None:
+        super().restore_loops()
+        state = self._loaded_checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+        loop = self.trainer.fit_loop.epoch_loop
+        if self.trainer.state.fn == TrainerFn.FITTING and "positions" in state and isinstance(loop, ResumableEpochLoop):
+            loop.restore(state)
+
+    def _run_folders(self) -> list[Path]:
+        """Where this Trainer's checkpoints go. The working directory may hold other runs, so it is not searched whole."""
+        trainer, root = self.trainer, Path(self.trainer.default_root_dir)
+        named = [Path(folder) for callback in trainer.checkpoint_callbacks if (folder := getattr(callback, "dirpath", None))]
+        logs = [Path(logger.save_dir or root, logger.name or "") for logger in trainer.loggers[:1]]
+        return named or [*logs, root / "checkpoints" if root.resolve() == Path.cwd().resolve() else root]

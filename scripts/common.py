@@ -1,0 +1,66 @@
+"""What the benchmark and check scripts share: ranks on this machine, timing, memory and tables."""
+
+import ctypes
+import os
+import pickle
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def spawn(ranks: int, fn: Callable[..., Any], *args: Any, backend: str = "gloo") -> Any:
+    """Run `fn(*args)` on `ranks` new processes of one thread each, and return rank 0's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank_main, (ranks, folder, backend, fn, args), nprocs=ranks)
+        return pickle.loads(Path(folder, "result").read_bytes())
+
+
+def _rank_main(rank: int, ranks: int, folder: str, backend: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+    result = fn(*args)
+    if rank == 0:
+        Path(folder, "result").write_bytes(pickle.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def seconds(fn: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device.type).synchronize
+    synchronize()
+    start = time.perf_counter()
+    fn()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def peak_bytes(fn: Callable[[], object], device: torch.device) -> int:
+    """The most memory in use while `fn` ran: tensors on a GPU, and the whole resident process on Linux CPUs."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        fn()
+        return torch.cuda.max_memory_allocated()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    fn()
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def return_freed_memory() -> None:
+    """Make processes spawned from here on hand freed tensors back at once, so that resident memory tracks them."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "32768"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, ready for the docs."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()
