@@ -8,6 +8,7 @@ well, and its loss and gradients are compared with one process's. Prints the tab
 
 import argparse
 import copy
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -38,7 +39,7 @@ TINY = {
     "decoder_attention_heads encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts swa_num_attention_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts swa_num_key_value_heads zero_expert_num",
-    1: "n_group topk_group first_k_dense_replace n_groups",
+    1: "n_group n_shared_experts topk_group first_k_dense_replace n_groups",
     0: "num_kv_shared_layers pad_token_id",
 }
 SIZES = {name: size for size, names in TINY.items() for name in names.split()}
@@ -52,7 +53,7 @@ def tiny_config(default: Any) -> Any:
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = tiny_config(value)
-        elif name in SIZES and (type(value) is int or (value is None and ("expert" in name or "key_value" in name))):
+        elif name in SIZES and (type(value) is int or (value is None and re.search("expert|key_value|^head_dim", name))):
             changes[name] = SIZES[name]
         elif isinstance(value, list | tuple) and len(value) == layers:  # one entry a layer: keep every kind
             kinds = list(dict.fromkeys(map(repr, value)))
@@ -78,7 +79,7 @@ def build(family: str) -> Any:
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
     with torch.no_grad():
         for parameter in model.parameters():  # so that nothing hides behind a zero
-            parameter.add_(torch.randn_like(parameter) * 0.08)
+            parameter.add_(torch.randn_like(parameter) * 0.08 * (parameter.ndim > 1 or not parameter.any()))
     return model
 
 

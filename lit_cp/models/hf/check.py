@@ -75,11 +75,11 @@ def refusal(model: Any, fault: str) -> UnsupportedModelError:
 
 
 def probe_batch(model: Any) -> dict[str, Any]:
-    """A row that is long enough to be cut, with left padding, and a short one with right padding."""
+    """Rows with left and right padding. There are three, so that one is cut even if the model ignores its mask."""
     vocabulary = min(VOCABULARY, getattr(model.config.get_text_config(), "vocab_size", VOCABULARY))
-    ids = torch.randint(min(3, vocabulary - 1), vocabulary, (2, 20), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(min(3, vocabulary - 1), vocabulary, (3, 20), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
-    mask[0, :2] = mask[1, 6:] = 0
+    mask[0, :2] = mask[1, 6:] = mask[2, 3:] = 0
     batch = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
     if model.get_output_embeddings() is not None:
         batch["labels"] = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)

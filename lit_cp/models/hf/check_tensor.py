@@ -19,8 +19,15 @@ def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
     """For each kind of region, why it cannot be sharded over `ranks`, or None if it can."""
     with quietly(), torch.enable_grad():
         copy = stand_in(model)
-        regions = {region.kind: region for region in reversed(hf_regions(copy))}
-        return {kind: obstacle(region, ranks) or _fault(copy, region, ranks) for kind, region in regions.items()}
+        faults: dict[str, str | None] = {}
+        for region in {_anatomy(region): region for region in hf_regions(copy)}.values():
+            faults[region.kind] = faults.get(region.kind) or obstacle(region, ranks) or _fault(copy, region, ranks)
+        return faults
+
+
+def _anatomy(region: Region) -> tuple[object, ...]:
+    """Layers of one kind may still differ, as when only some have attention sinks."""
+    return region.kind, *((name, parameter.shape) for name, parameter in region.module.named_parameters())
 
 
 def _fault(model: Any, region: Region, ranks: int) -> str | None:

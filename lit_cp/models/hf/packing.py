@@ -12,7 +12,7 @@ from lit_cp.kernels.rows import upload
 from lit_cp.models.outputs import IGNORED
 
 # Without position_ids most families number every slot of a row. These count only tokens that are not padding.
-POSITIONS_SKIP_PADDING = ("opt", "biogpt")
+POSITIONS_SKIP_PADDING = ("opt",)
 
 
 class Packing:

@@ -87,10 +87,15 @@ def _structure(module: Any, copies: dict[nn.Module, nn.Module], keep_hooks: bool
 
 def _drop_repeated_layers(model: Any) -> None:
     """Keep the shortest prefix of the layers, at least two, that has every kind of them."""
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    config = model.config.get_text_config()
+    layer_types = config.__dict__.get("layer_types") or []
+    if sum(parameter.numel() for parameter in model.parameters()) < 2e7:
+        return  # small enough to be checked whole
     for _, stack in outermost(model, is_stack):
         kinds = [(*layer_types[index : index + 1], *_kind(layer)) for index, layer in enumerate(stack)]
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
+        if len(kinds) == len(layer_types):
+            config.layer_types = layer_types[: len(stack)]
 
 
 def _kind(layer: nn.Module) -> list[object]:

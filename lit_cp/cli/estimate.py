@@ -1,0 +1,98 @@
+"""Estimate which degrees and options fit, from a model's config alone. The defaults describe H100 nodes."""
+
+import argparse
+import sys
+import warnings
+from dataclasses import fields
+from typing import Any
+
+GB = 1e9
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="lit-cp estimate", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, or a folder with a config.json")
+    add("--seq-len", type=_positive(int), metavar="N", help="tokens a sequence; without it, find the longest")
+    add("--devices", type=_positive(int), default=8, metavar="N", help="in the whole job")
+    add("--devices-per-node", type=_positive(int), default=8, metavar="N", help="in each node")
+    add("--memory", type=_positive(float), default=85.0, metavar="GB", help="of a device; an 80 GiB card has 85 GB")
+    add("--host-memory", type=_positive(float), default=2000.0, metavar="GB", help="of a node")
+    add("--tflops", type=_positive(float), default=400.0, metavar="T", help="that a device sustains")
+    add("--node-link", type=_positive(float), default=300.0, metavar="GB/S", help="between devices in a node")
+    add("--network-link", type=_positive(float), default=50.0, metavar="GB/S", help="between nodes, for each device")
+    add("--host-link", type=_positive(float), default=25.0, metavar="GB/S", help="between a device and its host")
+    add("--precision", choices=["bf16-mixed", "bf16-true", "32-true"], default="bf16-mixed", help="the Trainer's")
+    add("--gather-bf16", action="store_true", help="assume the strategy's gather_bf16")
+    given = parser.parse_args(arguments)
+    if given.devices > given.devices_per_node and given.devices % given.devices_per_node:
+        parser.error(f"--devices {given.devices} is not a whole number of nodes of {given.devices_per_node}")
+
+    from lit_cp.finetune.pretrained import empty_model, load_config
+    from lit_cp.models.hf.check import brief, find_fault, refusal
+    from lit_cp.models.hf.estimate import Estimator, Hardware
+    from lit_cp.models.options import Options
+
+    config = load_config(given.model)
+    if fault := find_fault(model := empty_model(config)):
+        raise refusal(model, fault)
+    hardware = Hardware(
+        given.devices, given.devices_per_node, given.memory * GB, given.host_memory * GB, given.tflops * 1e12,
+        given.node_link * GB, given.network_link * GB, given.host_link * GB,
+    )  # fmt: skip
+    estimator, base = Estimator(config, hardware, given.precision), Options(gather_bf16=given.gather_bf16)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = estimator.longest(base) if given.seq_len is None else estimator.fitting(base, given.seq_len)
+    except RuntimeError as error:
+        raise ValueError(f"This model's shapes depend on its data, so it cannot be traced ({brief(error)}).") from error
+    if not found:
+        sys.exit("Nothing fits, by estimate. Add devices, try --gather-bf16, or leave out --seq-len to find the longest.")
+    _print_table(found, given)
+    _print_config(found[0], given)
+
+
+def _print_table(found: list[Any], given: argparse.Namespace) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    columns = "tokens", "data", "ring", "Ulysses", "tensor", "options", "peak GB", "host GB", "sent GB", "step s", "tokens/s"
+    table = Table(box=None, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="left" if name == "options" else "right")
+    for estimate in found:
+        options = estimate.options
+        context, tensor, ulysses = options.context_parallel_size, options.tensor_parallel_size, options.ulysses_size
+        used = {False: [], True: ["checkpointing"], "keep_attention": ["keep_attention"]}[options.activation_checkpointing]
+        used += ["offload"] * options.activation_offload + ["cpu_offload"] * options.cpu_offload
+        table.add_row(
+            f"{estimate.seq_len:,}",
+            *map(str, (given.devices // context // tensor, context // ulysses, ulysses, tensor)),
+            ", ".join(used) or "-",
+            *(f"{value:,.1f}" for value in (estimate.peak / GB, estimate.host / GB, estimate.sent / GB, estimate.seconds)),
+            f"{estimate.tokens_per_second:,.0f}",
+        )
+    print(f"Estimates, not measurements, for each of {given.devices} device(s) of {given.memory:g} GB, in {given.precision}:\n")
+    Console(width=130).print(table)
+
+
+def _print_config(best: Any, given: argparse.Namespace) -> None:
+    import yaml
+
+    chosen = {f.name: value for f in fields(best.options) if (value := getattr(best.options, f.name)) != f.default}
+    per_node = min(given.devices, given.devices_per_node)
+    trainer = {"devices": per_node, "num_nodes": given.devices // per_node, "precision": given.precision}
+    trainer["strategy"] = {"class_path": "lit_cp.ContextParallelStrategy", "init_args": chosen}
+    print(f"\n# The {'fastest' if given.seq_len else 'longest'}, for lit-cp fit --config")
+    print(yaml.safe_dump({"model": {"name": given.model}, "data": {"seq_len": best.seq_len}, "trainer": trainer}, sort_keys=False))
+
+
+def _positive(kind: type) -> Any:
+    def positive_number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < 2**31:
+            raise argparse.ArgumentTypeError(f"must be above 0 and below 2^31, not {text}")
+        return value
+
+    return positive_number

@@ -1,0 +1,125 @@
+"""Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
+
+Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns in every round, and each
+figure is the median over the rounds. On CPUs the bytes are those that crossed the loopback device.
+
+    python scripts/bench_attention.py --links plain slow --chart docs/attention.png
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from common import print_table, seconds, spawn
+from peers import Workload, deepspeed_ulysses, one_process, ours, torch_ring
+
+import lit_cp
+
+DOCUMENTS = (3100, 420, 77, 1900, 640, 1, 1200, 854)
+CONTESTANTS = ("lit_cp ring", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses")
+LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
+SLOW_LINK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
+
+Results = dict[str, dict[str, tuple[float, float]]]  # workload -> contestant -> efficiency, MB
+
+
+def workloads(tokens: int) -> list[Workload]:
+    packed = [max(length * tokens // sum(DOCUMENTS), 1) for length in DOCUMENTS[1:]]
+    return [
+        Workload("causal, 8/2 heads", 8, 2, (tokens,)),
+        Workload("causal, 9/3 heads", 9, 3, (tokens,)),
+        Workload("8/2 heads, 8 documents", 8, 2, (tokens - sum(packed), *packed)),
+        Workload("8/2 heads, window 512", 8, 2, (tokens,), window=512),
+    ]
+
+
+def loopback_bytes() -> int:
+    lines = Path("/proc/self/net/dev").read_text().splitlines() if sys.platform == "linux" else []
+    return sum(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
+
+
+def measure(tokens: int, rounds: int, device_type: str) -> Results:
+    device, ranks, results = torch.device(device_type), dist.get_world_size(), {}
+    groups = [lit_cp.ContextParallelGroup(ulysses_size=size) for size in (1, ranks)]
+    for work in workloads(tokens):
+        built = [*(ours(work, device, group) for group in groups), torch_ring(work, device), deepspeed_ulysses(work, device)]
+        passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
+        times, moved = defaultdict(list), defaultdict(list)
+        for _ in range(rounds + 1):
+            for name, run in passes.items():
+                dist.barrier()
+                before = loopback_bytes()
+                dist.barrier()
+                idle = name == "alone" and dist.get_rank() > 0
+                times[name].append(seconds(lambda: (idle or run(), dist.barrier()), device))  # noqa: B023
+                moved[name].append((loopback_bytes() - before) / 1e6)
+        alone = median(times.pop("alone")[1:])  # the first round warms up
+        results[work.name] = {name: (alone / ranks / median(times[name][1:]), median(moved[name])) for name in times}
+    return results
+
+
+def on_slow_link(options: argparse.Namespace) -> Results:
+    """In a network namespace of its own, so that nothing else on the machine is slowed."""
+    with tempfile.NamedTemporaryFile() as results:
+        sizes = [f"--{name}={getattr(options, name)}" for name in ("tokens", "rounds", "ranks")]
+        command = ["unshare", "-rn", "sh", "-c", SLOW_LINK, "sh", sys.executable, __file__, *sizes, f"--json={results.name}"]
+        subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.DEVNULL)
+        return json.load(results)["plain"]
+
+
+def draw(by_link: dict[str, Results], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5 * len(by_link), 4.2), layout="constrained")
+    for axes, (link, results) in zip(figure.subplots(1, len(by_link), sharey=True, squeeze=False)[0], by_link.items()):
+        for slot, (name, colour) in enumerate(zip(CONTESTANTS, ("#0b5cad", "#6db3f2", "#777777", "#bbbbbb"))):
+            found = {row + 0.21 * slot: cells[name][0] for row, cells in enumerate(results.values()) if name in cells}
+            axes.bar_label(axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2)
+        axes.set_yticks([row + 0.315 for row in range(len(results))], list(results))
+        axes.set(title=LINKS[link], xlabel="efficiency (1 is a free, perfect split)", xlim=(0, 1.25), ylim=(3.85, -0.2))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs a GPU for each rank")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"], help="slow needs Linux and iproute2")
+    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    if options.device == "cuda" and "slow" in options.links:
+        parser.error("the slow link is a CPU's loopback device; use --links plain on GPUs")
+    backend, arguments = "nccl" if options.device == "cuda" else "gloo", (options.tokens, options.rounds, options.device)
+    by_link = {
+        link: on_slow_link(options) if link == "slow" else spawn(options.ranks, measure, *arguments, backend=backend)
+        for link in options.links
+    }
+
+    def cell(work: str, name: str) -> str:
+        found = [results[work][name] for results in by_link.values() if name in results[work]]
+        moved = f", {found[0][1]:.1f} MB" if found and options.device == "cpu" else ""
+        return " / ".join(f"{efficiency:.2f}" for efficiency, _ in found) + moved or "-"
+
+    print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}\n")
+    names = [work.name for work in workloads(options.tokens)]
+    print_table(["Workload", *CONTESTANTS], ([work, *(cell(work, name) for name in CONTESTANTS)] for work in names))
+    if options.json:
+        options.json.write_text(json.dumps(by_link))
+    if options.chart:
+        draw(by_link, options.chart)
+
+
+if __name__ == "__main__":
+    main()

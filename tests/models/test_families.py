@@ -1,0 +1,229 @@
+"""Unmodified Hugging Face models train as on one device, or are refused on every rank."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lit_cp
+from lit_cp.models.hf.check import find_fault
+from lit_cp.models.hf.check_tensor import find_tensor_faults
+from tests import ranks
+from tests.training import Module, assert_trains_like_one_process, fit, module_of, samples, tiny, trainer
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 4.0}
+FAMILIES = {
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 7},
+    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 33, "max_position_embeddings": 132},
+    "llama": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16},
+    "gpt_oss": {"sliding_window": 7, **EXPERTS},
+    "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.5, **EXPERTS},
+    "granite": {"logits_scaling": 3.0},
+    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8}
+    | {"qk_nope_head_dim": 4, "v_head_dim": 6, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1}
+    | {"topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_under_context_and_tensor_parallelism(family):
+    make = module_of(family, **FAMILIES[family])
+    assert_trains_like_one_process(4, make, samples(form="left"), tensor_parallel_size=2, tile_size=9)
+
+
+@pytest.mark.parametrize("form", ["right", "left", "packed"])
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+def test_learnt_positions(family, form):
+    changes = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if family == "gpt2" else {"dropout": 0, "ffn_dim": 48}
+    assert_trains_like_one_process(3, module_of(family, **changes), samples(form=form))
+
+
+def test_a_first_token_predicted_from_left_padding_trains_as_under_sdpa():
+    assert_trains_like_one_process(2, module_of(attention="sdpa"), samples(form="left, first token labelled"))
+
+
+def checkpointed(reentrant):
+    model = tiny("mistral", sliding_window=7)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+class TwoForwards(Module):
+    """With different layouts, the first of them from embeddings."""
+
+    def loss(self, batch):
+        embeddings = self.model.get_input_embeddings()(batch["input_ids"][:, :20])
+        return self.model(inputs_embeds=embeddings, labels=batch["labels"][:, :20]).loss + self.model(**batch).loss
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_transformers_gradient_checkpointing_with_two_forwards(reentrant):
+    assert_trains_like_one_process(2, partial(TwoForwards, partial(checkpointed, reentrant)), samples(form="packed"))
+
+
+class OtherWaysToRead(Module):
+    def loss(self, batch):
+        last = self.model(batch["input_ids"], logits_to_keep=2).logits
+        loss, logits = self.model(**batch, return_dict=False, num_items_in_batch=50)
+        output = self.model(input_ids=batch["input_ids"])
+        with torch.no_grad():
+            output["logits"]  # a first read without gradients must not lose them
+        by_hand = output.logits[:, :-1].log_softmax(-1).gather(2, batch["labels"][:, 1:, None])[..., 0]
+        log_probs = lit_cp.token_log_probs(output, batch["labels"])
+        torch.testing.assert_close(log_probs, nn.functional.pad(by_hand, (1, 0)))
+        return 0.3 * (loss + last.square().mean() + logits[:, 5].std() - log_probs[0].mean() - by_hand.mean())
+
+
+def test_logits_to_keep_tuples_and_token_log_probs():
+    assert_trains_like_one_process(2, OtherWaysToRead, tile_size=8)
+
+
+def with_own_loss():
+    model = tiny()
+    model.loss_function = lambda logits, labels, **_: logits[labels >= 0].logsumexp(-1).square().mean() / 10
+    return model
+
+
+class Classifier(Module):
+    def loss(self, batch):
+        return self.model(input_ids=batch["input_ids"], labels=batch["input_ids"][:, 0] % 2).loss / 4
+
+
+def test_other_heads_and_a_replaced_loss_function():
+    assert_trains_like_one_process(2, partial(Module, with_own_loss))
+    assert_trains_like_one_process(2, module_of(kind=Classifier, auto="AutoModelForSequenceClassification", pad_token_id=0))
+
+
+def warnings_of(make, strategy):
+    import warnings
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(make, samples(2), strategy)
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def test_heads_that_do_not_divide_leave_the_mlp_alone_sharded_and_say_so():
+    make = module_of(hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
+    assert_trains_like_one_process(4, make, tensor_parallel_size=2)
+    said = ranks.run(2, warnings_of, make, {"tensor_parallel_size": 2})[0]
+    assert "9/3 heads do not divide by 2" in said and "the MLP alone" in said
+
+
+def test_a_plan_that_omits_a_gradient_sum_is_not_followed():
+    model = tiny("qwen3")
+    model._tp_plan = {name: style for name, style in model.tp_plan.items() if "norm" not in name}
+    faults = {"attn" in kind: fault for kind, fault in find_tensor_faults(model, 2).items()}
+    assert "gradient would be wrong" in faults[True] and faults[False] is None
+
+
+def with_a_token_shift():
+    model = tiny()
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out + 0.01 * out.roll(1, 1))
+    return model
+
+
+REFUSED = {
+    "mamba.*recurrent": partial(tiny, "mamba"),
+    "lfm2.*convolution": partial(tiny, "lfm2", layer_types=["conv", "full_attention"]),
+    "rwkv.*recurrent": partial(tiny, "rwkv"),
+    "bloom.*ALiBi": partial(tiny, "bloom"),
+    "roberta.*index": partial(tiny, "roberta", is_decoder=True, pad_token_id=1),
+    "bert.*not causal": partial(tiny, "bert", "AutoModelForMaskedLM"),
+    "llama4_text.*temperature": partial(tiny, "llama4_text", intermediate_size_mlp=48, **EXPERTS),
+    "opt.*layerdrop": partial(tiny, "opt", layerdrop=0.1),
+    "llama.*other tokens": with_a_token_shift,
+}
+
+
+def check_refusals():
+    for message, build in REFUSED.items():
+        with pytest.raises(ValueError, match=message):
+            fit(partial(Module, build), samples())
+    fit(partial(Module, with_a_token_shift), samples(2), {"check_model": False})
+
+
+def test_models_that_are_not_exact_are_refused_unless_the_check_is_skipped():
+    ranks.run(2, check_refusals)
+
+
+def check_calls_outside_a_step():
+    module, plain = Module(), tiny()
+    trainer(limit_train_batches=0).fit(module, DataLoader(samples(), 2))
+    ids = samples()[0]["input_ids"][None]
+    settings = {"max_new_tokens": 3, "do_sample": False, "use_cache": False}
+    assert torch.equal(module.model.generate(ids, **settings), plain.generate(ids, **settings))
+    padded = torch.arange(37)[None] < 30
+    for call, message in [
+        (lambda: module.model.generate(ids, use_cache=True), "use_cache=False"),
+        (lambda: module.model(ids, output_attentions=True), "output_attentions"),
+        (lambda: module.model(ids, attention_mask=torch.ones(1, 1, 37, 37)), "custom mask"),
+        (lambda: module.model(ids, position_bias=torch.ones(3)), "position_bias"),
+        (lambda: module.model(ids, attention_mask=padded, labels=ids), "-100"),
+        (lambda: module.model(ids.roll(torch.distributed.get_rank())), "same batch"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_generate_works_without_a_cache_and_what_cannot_be_sharded_is_refused():
+    ranks.run(2, check_calls_outside_a_step)
+
+
+def largest_head_input(strategy):
+    module, seen = Module(), []
+    module.model.lm_head.register_forward_hook(lambda _, args, out: seen.append(out.shape[1]) if module.training else None)
+    trainer(strategy | {"check_model": False}).fit(module, DataLoader(samples(1, length=1500)))
+    return max(seen)
+
+
+def test_the_loss_never_forms_full_logits():
+    assert ranks.run(2, largest_head_input, {}) == [256, 256]
+
+
+def test_the_check_needs_no_weights_even_for_a_large_model():
+    config = transformers.LlamaConfig(vocab_size=128256, hidden_size=2048, num_hidden_layers=80, num_key_value_heads=8)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    assert find_fault(model) is None
+    assert model.config._attn_implementation != "lit_cp" and len(model.model.layers) == 80
+
+
+def pretrained(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def gradient_error(name):
+    ids = torch.randint(1000, 5000, (1, 48), generator=torch.Generator().manual_seed(0))
+    module, plain = Module(partial(pretrained, name)), pretrained(name)
+    trainer(limit_train_batches=0).fit(module, DataLoader(samples()))
+    for model in (module.model, plain):
+        model(input_ids=ids, labels=ids).loss.backward()
+    pairs = zip(module.model.parameters(), plain.parameters(), strict=True)
+    return max(((p.grad.full_tensor() - q.grad).norm() / q.grad.norm()).item() for p, q in pairs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
+def test_gradients_on_real_weights(name):
+    errors = ranks.run(2, gradient_error, name)
+    print(name, errors)
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_census_finds_a_hundred_families_exact_and_none_silently_wrong():
+    script = Path(__file__).parents[2] / "scripts" / "census.py"
+    table = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= 100
