@@ -50,7 +50,11 @@ def measure(tokens: int, rounds: int, device_type: str) -> Results:
     device, ranks, results = torch.device(device_type), dist.get_world_size(), {}
     groups = [lit_cp.ContextParallelGroup(ulysses_size=size) for size in (1, ranks)]
     for work in workloads(tokens):
-        built = [*(ours(work, device, group) for group in groups), torch_ring(work, device), deepspeed_ulysses(work, device)]
+        built = [
+            *(ours(work, device, group) for group in groups),
+            torch_ring(work, device),
+            deepspeed_ulysses(work, device),
+        ]
         passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
         for _ in range(rounds + 1):
@@ -70,7 +74,18 @@ def on_slow_link(options: argparse.Namespace) -> Results:
     """In a network namespace of its own, so that nothing else on the machine is slowed."""
     with tempfile.NamedTemporaryFile() as results:
         sizes = [f"--{name}={getattr(options, name)}" for name in ("tokens", "rounds", "ranks")]
-        command = ["unshare", "-rn", "sh", "-c", SLOW_LINK, "sh", sys.executable, __file__, *sizes, f"--json={results.name}"]
+        command = [
+            "unshare",
+            "-rn",
+            "sh",
+            "-c",
+            SLOW_LINK,
+            "sh",
+            sys.executable,
+            __file__,
+            *sizes,
+            f"--json={results.name}",
+        ]
         subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.DEVNULL)
         return json.load(results)["plain"]
 
@@ -82,7 +97,9 @@ def draw(by_link: dict[str, Results], path: Path) -> None:
     for axes, (link, results) in zip(figure.subplots(1, len(by_link), sharey=True, squeeze=False)[0], by_link.items()):
         for slot, (name, colour) in enumerate(zip(CONTESTANTS, ("#0b5cad", "#6db3f2", "#777777", "#bbbbbb"))):
             found = {row + 0.21 * slot: cells[name][0] for row, cells in enumerate(results.values()) if name in cells}
-            axes.bar_label(axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2)
+            axes.bar_label(
+                axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2
+            )
         axes.set_yticks([row + 0.315 for row in range(len(results))], list(results))
         axes.set(title=LINKS[link], xlabel="efficiency (1 is a free, perfect split)", xlim=(0, 1.25), ylim=(3.85, -0.2))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
@@ -101,7 +118,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.device == "cuda" and "slow" in options.links:
         parser.error("the slow link is a CPU's loopback device; use --links plain on GPUs")
-    backend, arguments = "nccl" if options.device == "cuda" else "gloo", (options.tokens, options.rounds, options.device)
+    backend, arguments = (
+        "nccl" if options.device == "cuda" else "gloo",
+        (options.tokens, options.rounds, options.device),
+    )
     by_link = {
         link: on_slow_link(options) if link == "slow" else spawn(options.ranks, measure, *arguments, backend=backend)
         for link in options.links

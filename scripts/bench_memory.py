@@ -56,7 +56,9 @@ def with_deepspeed(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
     def loss(ids: torch.Tensor) -> torch.Tensor:
         hidden, tiles = model.model(input_ids=ids).last_hidden_state, -(-ids.shape[1] // TILE)
-        total = TiledFusedLogitsLoss.apply(tile_loss, model, hidden, ids.roll(-1, 1), None, tiles, [model.lm_head.weight], "sum")
+        total = TiledFusedLogitsLoss.apply(
+            tile_loss, model, hidden, ids.roll(-1, 1), None, tiles, [model.lm_head.weight], "sum"
+        )
         return total / ids.numel()
 
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -104,7 +106,12 @@ def growth(lengths: list[int]) -> None:
     print_table(
         ["", "Ranks", "kB a token on each rank", f"Step time at {lengths[1]:,} tokens, relative"],
         (
-            (name, ranks, f"{(long[0] - short[0]) / (lengths[1] - lengths[0]) / 1e3:.1f}", f"{long[1] / found[0][2][1][1]:.2f}")
+            (
+                name,
+                ranks,
+                f"{(long[0] - short[0]) / (lengths[1] - lengths[0]) / 1e3:.1f}",
+                f"{long[1] / found[0][2][1][1]:.2f}",
+            )
             for name, ranks, (short, long) in found
         ),
     )
@@ -120,7 +127,11 @@ def linearity(lengths: list[int]) -> None:
 def predicted(options: Options, ranks: int, tokens: int, scale: int = 1, device_type: str = "cpu") -> float:
     hardware = Hardware(ranks, ranks, 1, 1, 1, 1, 1, 1, device_type)
     options = replace(options, context_parallel_size=ranks // options.tensor_parallel_size)
-    return Estimator(config(scale), hardware, "32-true" if device_type == "cpu" else "bf16-mixed").estimate(options, tokens).peak
+    return (
+        Estimator(config(scale), hardware, "32-true" if device_type == "cpu" else "bf16-mixed")
+        .estimate(options, tokens)
+        .peak
+    )
 
 
 def estimates(tokens: int) -> None:
@@ -133,7 +144,10 @@ def estimates(tokens: int) -> None:
         ("tensor 2, checkpointing", 2, replace(ring, tensor_parallel_size=2, activation_checkpointing=True)),
         ("ring 2 × Ulysses 2, no tiles", 4, Options(ulysses_size=2, tile_size=None)),
     ]:
-        ((measured, _),), estimate = spawn(ranks, measure, partial(with_lit_cp, options), [tokens]), predicted(options, ranks, tokens)
+        ((measured, _),), estimate = (
+            spawn(ranks, measure, partial(with_lit_cp, options), [tokens]),
+            predicted(options, ranks, tokens),
+        )
         rows.append((name, f"{measured / 1e6:.0f}", f"{estimate / 1e6:.0f}", f"{estimate / measured - 1:+.0%}"))
     print_table([f"{tokens:,} tokens", "Measured MB", "Estimated MB", "Error"], rows)
 

@@ -36,5 +36,12 @@ def row(tokens: int, ranks: int, documents: int) -> tuple[object, ...]:
 
 if __name__ == "__main__":
     jobs = [(2**20, 8, 2000), (2**20, 64, 2000), (2**20, 256, 2000), (10 * 2**20, 64, 20000), (10 * 2**20, 640, 20000)]
-    header = ["Tokens", "Ranks", "Documents", "ms, median / worst", "Most tokens over the mean", "Most cost over the mean"]
+    header = [
+        "Tokens",
+        "Ranks",
+        "Documents",
+        "ms, median / worst",
+        "Most tokens over the mean",
+        "Most cost over the mean",
+    ]
     print_table(header, (row(*job) for job in jobs))

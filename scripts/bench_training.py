@@ -32,18 +32,25 @@ def compare_speed(options: argparse.Namespace, rest: list[str]) -> None:
     ]
     # Each step's median over the rounds; steps differ in cost, so their times are summed.
     one, many = (options.steps / sum(1 / median(step) for step in zip(*runs)) for runs in zip(*rounds))
-    print_table(["Ranks", "Tokens/s", "Speed-up"], [(1, f"{one:,.0f}", "1.00"), (options.ranks, f"{many:,.0f}", f"{many / one:.2f}")])
+    print_table(
+        ["Ranks", "Tokens/s", "Speed-up"],
+        [(1, f"{one:,.0f}", "1.00"), (options.ranks, f"{many:,.0f}", f"{many / one:.2f}")],
+    )
 
 
 def compare_fp8(options: argparse.Namespace, rest: list[str]) -> None:
     def losses(*strategy: str) -> list[float]:
-        return column("train_loss", [f"--trainer.devices={options.ranks}", *(f"--trainer.strategy.{s}" for s in strategy), *rest])
+        return column(
+            "train_loss", [f"--trainer.devices={options.ranks}", *(f"--trainer.strategy.{s}" for s in strategy), *rest]
+        )
 
     exact, rows = losses(), []
     for name, ulysses in (("ring", 1), ("Ulysses", options.ranks)):
         found = losses("fp8=true", f"ulysses_size={ulysses}")
         gaps = [abs(a - b) for a, b in zip(found, exact)]
-        rows.append((name, f"{mean(gaps):.4f}", f"{max(gaps):.4f}", f"{mean(found[-10:]):.4f}", f"{mean(exact[-10:]):.4f}"))
+        rows.append(
+            (name, f"{mean(gaps):.4f}", f"{max(gaps):.4f}", f"{mean(found[-10:]):.4f}", f"{mean(exact[-10:]):.4f}")
+        )
     print_table(["FP8 wire", "Mean gap in loss", "Largest gap", "Last 10 steps", "Exact, last 10 steps"], rows)
 
 

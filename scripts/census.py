@@ -53,7 +53,9 @@ def tiny_config(default: Any) -> Any:
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = tiny_config(value)
-        elif name in SIZES and (type(value) is int or (value is None and re.search("expert|key_value|^head_dim", name))):
+        elif name in SIZES and (
+            type(value) is int or (value is None and re.search("expert|key_value|^head_dim", name))
+        ):
             changes[name] = SIZES[name]
         elif isinstance(value, list | tuple) and len(value) == layers:  # one entry a layer: keep every kind
             kinds = list(dict.fromkeys(map(repr, value)))

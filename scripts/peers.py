@@ -45,7 +45,9 @@ def _pass(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Pass:
 
 def ours(work: Workload, device: torch.device, group: lit_cp.ContextParallelGroup) -> Pass:
     layout = group.layout(work.bounds[-1], cu_seqlens=work.bounds)
-    return _pass(lambda *qkv: lit_cp.attention(*qkv, layout, window=work.window), work.tensors(layout.local_tokens, device))
+    return _pass(
+        lambda *qkv: lit_cp.attention(*qkv, layout, window=work.window), work.tensors(layout.local_tokens, device)
+    )
 
 
 def whole_attention(work: Workload) -> Callable[..., Tensor]:

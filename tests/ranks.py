@@ -57,7 +57,11 @@ def _serve(pipe):
         os.environ.pop("PL_GLOBAL_SEED", None)
         try:
             dist.init_process_group(
-                "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=timedelta(seconds=120)
+                "gloo",
+                init_method=f"file://{folder}/store",
+                rank=rank,
+                world_size=ranks,
+                timeout=timedelta(seconds=120),
             )
             reply = pickle.dumps((None, function(*args, **kwargs)))
             dist.barrier()

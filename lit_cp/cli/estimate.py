@@ -49,7 +49,9 @@ def main(arguments: list[str]) -> None:
     except RuntimeError as error:
         raise ValueError(f"This model's shapes depend on its data, so it cannot be traced ({brief(error)}).") from error
     if not found:
-        sys.exit("Nothing fits, by estimate. Add devices, try --gather-bf16, or leave out --seq-len to find the longest.")
+        sys.exit(
+            "Nothing fits, by estimate. Add devices, try --gather-bf16, or leave out --seq-len to find the longest."
+        )
     _print_table(found, given)
     _print_config(found[0], given)
 
@@ -58,23 +60,42 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    columns = "tokens", "data", "ring", "Ulysses", "tensor", "options", "peak GB", "host GB", "sent GB", "step s", "tokens/s"
+    columns = (
+        "tokens",
+        "data",
+        "ring",
+        "Ulysses",
+        "tensor",
+        "options",
+        "peak GB",
+        "host GB",
+        "sent GB",
+        "step s",
+        "tokens/s",
+    )
     table = Table(box=None, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="left" if name == "options" else "right")
     for estimate in found:
         options = estimate.options
         context, tensor, ulysses = options.context_parallel_size, options.tensor_parallel_size, options.ulysses_size
-        used = {False: [], True: ["checkpointing"], "keep_attention": ["keep_attention"]}[options.activation_checkpointing]
+        used = {False: [], True: ["checkpointing"], "keep_attention": ["keep_attention"]}[
+            options.activation_checkpointing
+        ]
         used += ["offload"] * options.activation_offload + ["cpu_offload"] * options.cpu_offload
         table.add_row(
             f"{estimate.seq_len:,}",
             *map(str, (given.devices // context // tensor, context // ulysses, ulysses, tensor)),
             ", ".join(used) or "-",
-            *(f"{value:,.1f}" for value in (estimate.peak / GB, estimate.host / GB, estimate.sent / GB, estimate.seconds)),
+            *(
+                f"{value:,.1f}"
+                for value in (estimate.peak / GB, estimate.host / GB, estimate.sent / GB, estimate.seconds)
+            ),
             f"{estimate.tokens_per_second:,.0f}",
         )
-    print(f"Estimates, not measurements, for each of {given.devices} device(s) of {given.memory:g} GB, in {given.precision}:\n")
+    print(
+        f"Estimates, not measurements, for each of {given.devices} device(s) of {given.memory:g} GB, in {given.precision}:\n"
+    )
     Console(width=130).print(table)
 
 
@@ -86,7 +107,11 @@ def _print_config(best: Any, given: argparse.Namespace) -> None:
     trainer = {"devices": per_node, "num_nodes": given.devices // per_node, "precision": given.precision}
     trainer["strategy"] = {"class_path": "lit_cp.ContextParallelStrategy", "init_args": chosen}
     print(f"\n# The {'fastest' if given.seq_len else 'longest'}, for lit-cp fit --config")
-    print(yaml.safe_dump({"model": {"name": given.model}, "data": {"seq_len": best.seq_len}, "trainer": trainer}, sort_keys=False))
+    print(
+        yaml.safe_dump(
+            {"model": {"name": given.model}, "data": {"seq_len": best.seq_len}, "trainer": trainer}, sort_keys=False
+        )
+    )
 
 
 def _positive(kind: type) -> Any:

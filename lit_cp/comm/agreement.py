@@ -21,7 +21,7 @@ class RanksDisagreeError(ValueError):
 
 def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """A group of the same ranks that takes CPU tensors. All of them must make the first call together."""
-    if dist.get_backend(group) != "nccl":
+    if dist.get_backend_config(group) != "cuda:nccl":
         return group
     if group not in _gloo_twins:
         timeout = group._get_backend(torch.device("cuda")).options._timeout
@@ -36,7 +36,9 @@ def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return values
 
 
-def start_agreement(group: dist.ProcessGroup, facts: Mapping[str, Any], advice: str, vote: int = 0) -> Callable[[], int]:
+def start_agreement(
+    group: dist.ProcessGroup, facts: Mapping[str, Any], advice: str, vote: int = 0
+) -> Callable[[], int]:
     """Start comparing `facts`. The result finishes, raises if they differ, and returns the largest `vote`.
 
     Every agreement is one message of the same size, so ranks that reach different ones find that out too.
@@ -75,7 +77,9 @@ def describe_difference(facts_by_rank: Mapping[int, Mapping[str, Any]]) -> str:
     if isinstance(mine, tuple) and isinstance(theirs, tuple) and max(len(mine), len(theirs)) > 8:
         at = next((i for i, (a, b) in enumerate(zip(mine, theirs)) if a != b), min(len(mine), len(theirs)))
         name, mine, theirs = f"{name}, from entry {at} on", mine[at : at + 4], theirs[at : at + 4]
-    return f"Ranks disagree on {name or 'the order of entries'}: rank {first_rank} has {mine}, rank {rank} has {theirs}."
+    return (
+        f"Ranks disagree on {name or 'the order of entries'}: rank {first_rank} has {mine}, rank {rank} has {theirs}."
+    )
 
 
 @contextmanager

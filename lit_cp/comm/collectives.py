@@ -101,7 +101,10 @@ def all_to_all_async(
 def _start(
     x: Tensor, scatter_dim: int, gather_dim: int, group: Any, gather_sizes: Sequence[int] | None, check_first: bool
 ) -> PendingAllToAll:
-    if not all(-x.ndim <= dim < x.ndim for dim in (scatter_dim, gather_dim)) or (scatter_dim - gather_dim) % x.ndim == 0:
+    if (
+        not all(-x.ndim <= dim < x.ndim for dim in (scatter_dim, gather_dim))
+        or (scatter_dim - gather_dim) % x.ndim == 0
+    ):
         raise ValueError(
             f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must be two different dimensions of {tuple(x.shape)}."
         )

@@ -75,7 +75,9 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> tuple[Ten
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must come from group.layout(seq_len), but is a {type(layout).__name__}.")
     if problem := _shape_problem(q, k, v, layout):
-        raise ValueError(f"q, k and v have the shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. {problem}")
+        raise ValueError(
+            f"q, k and v have the shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. {problem}"
+        )
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, but are on {q.device}, {k.device} and {v.device}.")
     floats = (torch.float16, torch.bfloat16, torch.float32)

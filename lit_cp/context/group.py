@@ -165,7 +165,9 @@ def _require_length(method: str, x: Tensor, dim: int, length: int, what: str) ->
 
 
 def _document_bounds(seq_len: int, cu_seqlens: Sequence[int] | Tensor | None) -> tuple[int, ...]:
-    given = [0, seq_len] if cu_seqlens is None else cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens
+    given = (
+        [0, seq_len] if cu_seqlens is None else cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens
+    )
     try:
         seq_len, bounds = operator.index(seq_len), [operator.index(bound) for bound in given]
     except TypeError:

@@ -59,7 +59,9 @@ class HeadExchange:
         )
         return out, saved
 
-    def backward(self, dout: Tensor, saved: Saved, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    def backward(
+        self, dout: Tensor, saved: Saved, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         dtype, tokens = accumulation_dtype(dout.dtype), len(dout)
         dout_by_head = saved.out.new_empty(saved.out.shape)
         dq_by_head = saved.q.new_empty(saved.q.shape)
@@ -77,7 +79,11 @@ class HeadExchange:
         self._pipeline(
             ([dout], [dout_by_head], lambda stage: (stage.q,)),
             attend,
-            ([dq, dk, dv], [dq_by_head, dk_by_head, dv_by_head], lambda stage: (stage.q, stage.finished, stage.finished)),
+            (
+                [dq, dk, dv],
+                [dq_by_head, dk_by_head, dv_by_head],
+                lambda stage: (stage.q, stage.finished, stage.finished),
+            ),
             is_forward=False,
         )
         dsinks = None
@@ -102,7 +108,7 @@ class HeadExchange:
             exchange = Exchange(self.ring.group, sends, shapes, like, fp8)
             return lambda: exchange.wait_into(targets, add)
 
-        stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, bool(self.ring.plan.steps))
+        stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, self._keeps_groups_whole)
         arrive = start(*self._pieces(stages[0], *inputs), add=False)
         leave = None
         for index, by_rank in enumerate(stages):
@@ -143,6 +149,12 @@ class HeadExchange:
 
     def _ring_for(self, stage: Stage) -> Ring:
         return replace(self.ring, softmax=replace(self.ring.softmax, seed=self.ring.softmax.seed + stage.q.start))
+
+    @property
+    def _keeps_groups_whole(self) -> bool:
+        """Dividing a KV group over stages would make a ring fetch it again, and gains nothing where attention is light."""
+        plan = self.ring.plan
+        return bool(plan.steps) or plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
 
     @property
     def _index(self) -> int:

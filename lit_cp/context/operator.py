@@ -48,7 +48,7 @@ def run_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tenso
     """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
     settings = Settings(*arguments)
     ring = _ring("attention", settings, q, v)
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
         if settings.ulysses_size > 1:
             out, saved = _head_exchange(ring, settings).forward(q, k, v, settings.sinks)
             return out, *saved
@@ -59,7 +59,7 @@ def run_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tenso
 def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
     ring = _ring("attention's backward", settings, saved.q, saved.v)
-    with torch.autocast(dout.device.type, enabled=False):
+    with torch.autocast(dout.device.type, enabled=False), torch.cuda.device_of(dout):
         if settings.ulysses_size > 1:
             dq, dk, dv, dsinks = _head_exchange(ring, settings).backward(dout, saved, settings.sinks)
         else:

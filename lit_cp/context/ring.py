@@ -45,7 +45,10 @@ class Ring:
 
         fetched = self._fetch_each_step(k, v)
         dtype = accumulation_dtype(q.dtype)
-        out, lse = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=dtype), q.new_full(q.shape[:2], -torch.inf, dtype=dtype)
+        out, lse = (
+            q.new_zeros((*q.shape[:2], v.shape[2]), dtype=dtype),
+            q.new_full(q.shape[:2], -torch.inf, dtype=dtype),
+        )
         if sinks is not None:
             lse.copy_(sinks)  # a sink is a key whose value is zero
 
@@ -114,7 +117,9 @@ class Ring:
 
         return map(hand_over, self.plan.steps)
 
-    def _shift(self, distance: int, tensors: list[Tensor], arriving_rows: int, like: Tensor, fp8: bool = False) -> Exchange:
+    def _shift(
+        self, distance: int, tensors: list[Tensor], arriving_rows: int, like: Tensor, fp8: bool = False
+    ) -> Exchange:
         shapes = [(arriving_rows, *x.shape[1:]) for x in tensors]
         return Exchange(self.group, {self._peer(distance): tensors}, {self._peer(-distance): shapes}, like, fp8)
 

@@ -47,7 +47,9 @@ def ulysses(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
             expected = (*whole_q.shape[:3], v.shape[3])
             if not isinstance(out, Tensor) or out.shape != expected:
                 found = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
-                raise ValueError(f"fn must return one [batch, tokens, heads, head_dim] tensor, {expected}; got {found}.")
+                raise ValueError(
+                    f"fn must return one [batch, tokens, heads, head_dim] tensor, {expected}; got {found}."
+                )
         (parts,) = route(
             [[part] for part in layout.to_rank_order(out.to(q.dtype), 1).split(layout.sizes, 1)],
             [[(batch, layout.local_tokens, len(share.q), v.shape[3])] for share in by_rank],

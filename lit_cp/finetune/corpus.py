@@ -54,7 +54,15 @@ class Corpus:
             raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
         self.source, self.seq_len = source, seq_len
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        key = (CACHE_VERSION, source.version(), rules, tokenizer.chat_template, tokenizer.special_tokens_map, seq_len, column)
+        key = (
+            CACHE_VERSION,
+            source.version(),
+            rules,
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            seq_len,
+            column,
+        )
 
         def generate() -> Iterator[dict[str, Any]]:
             examples = (example_of(item, tokenizer, column) for item in source)

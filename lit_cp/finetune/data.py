@@ -54,7 +54,9 @@ class TextData(LightningDataModule):
     ) -> None:
         super().__init__()
         if not 0 <= val_fraction < 1 or batch_size < 1:
-            raise ValueError(f"val_fraction must be in [0, 1) and batch_size positive; got {val_fraction} and {batch_size}.")
+            raise ValueError(
+                f"val_fraction must be in [0, 1) and batch_size positive; got {val_fraction} and {batch_size}."
+            )
         self.source, self.val_source = Source(path, subset, split), Source(val_path) if val_path else None
         self.seq_len, self.batch_size, self.column = seq_len, batch_size, column
         self.val_fraction, self.shuffle = val_fraction, shuffle

@@ -94,6 +94,8 @@ def _chat(place: str, messages: list[Any], tokenizer: Any) -> Example:
 def _message(place: str, message: Any) -> dict[str, Any]:
     fields = {str(name).lower(): value for name, value in message.items()} if isinstance(message, dict) else {}
     if not isinstance(fields.get("role"), str) or not isinstance(fields.get("content", 0), str | None):
-        raise DataError(f"{place}: each message must be an object with a 'role' and a text 'content'; got {message!r:.80}.")
+        raise DataError(
+            f"{place}: each message must be an object with a 'role' and a text 'content'; got {message!r:.80}."
+        )
     given = {name: value for name, value in fields.items() if value is not None}
     return given | {"role": fields["role"].strip().lower(), "content": fields["content"] or ""}

@@ -51,7 +51,9 @@ def export(
 
 
 def _checkpoint(source: Path) -> Path:
-    if source.is_dir() and not any((source / name).exists() for name in (checkpoint_files.META, checkpoint_files.MANIFEST)):
+    if source.is_dir() and not any(
+        (source / name).exists() for name in (checkpoint_files.META, checkpoint_files.MANIFEST)
+    ):
         newest = checkpoint_files.newest([source])
         if newest is None:
             raise ValueError(f"There is no complete checkpoint under {source}. Give a run's folder, or a .ckpt in it.")
@@ -61,7 +63,9 @@ def _checkpoint(source: Path) -> Path:
 
 def _choose_model(models: dict[str, Any], name: str | None, path: Path) -> tuple[str, dict[str, Any]]:
     if not models:
-        raise ValueError(f"{path} describes no Hugging Face model. Only those saved under a lit_cp strategy are exported.")
+        raise ValueError(
+            f"{path} describes no Hugging Face model. Only those saved under a lit_cp strategy are exported."
+        )
     trained = [key for key, facts in models.items() if facts["trained"]] or list(models)
     chosen = trained if name is None else [key for key in models if key == name or key.startswith(f"{name}.")]
     if len(chosen) != 1:
@@ -79,7 +83,9 @@ def _rebuild(facts: dict[str, Any], trust_remote_code: bool) -> Any:
             config = transformers.AutoConfig.from_pretrained(facts["name_or_path"], trust_remote_code=True)
             model = transformers.AutoModelForCausalLM.from_config(config.from_dict(settings), trust_remote_code=True)
         else:
-            raise ValueError(f"{facts['class']} is not part of transformers. To run its own code, pass --trust-remote-code.")
+            raise ValueError(
+                f"{facts['class']} is not part of transformers. To run its own code, pass --trust-remote-code."
+            )
     model.name_or_path = facts["name_or_path"]
     if facts["generation_config"]:
         model.generation_config = transformers.GenerationConfig.from_dict(json.loads(facts["generation_config"]))
@@ -120,7 +126,9 @@ def _read_weights(path: Path, meta: dict[str, Any], prefix: str) -> dict[str, to
     return {name.removeprefix(prefix): value for name, value in weights.items()}
 
 
-def _write_tokenizer(meta: dict[str, Any], given: str | None, base_model: str, out: Path, trust_remote_code: bool) -> None:
+def _write_tokenizer(
+    meta: dict[str, Any], given: str | None, base_model: str, out: Path, trust_remote_code: bool
+) -> None:
     files = next((x["tokenizer_files"] for x in meta.values() if isinstance(x, dict) and "tokenizer_files" in x), None)
     if given is not None:
         load_tokenizer(given, trust_remote_code).save_pretrained(out)
@@ -132,4 +140,6 @@ def _write_tokenizer(meta: dict[str, Any], given: str | None, base_model: str, o
         try:
             load_tokenizer(base_model, trust_remote_code).save_pretrained(out)
         except (OSError, ValueError):
-            warnings.warn("The export has no tokenizer, since the checkpoint names none. Give --tokenizer.", stacklevel=2)
+            warnings.warn(
+                "The export has no tokenizer, since the checkpoint names none. Give --tokenizer.", stacklevel=2
+            )

@@ -67,7 +67,9 @@ def plot(metrics: MetricsFile) -> Path:
             losses.popitem()
         losses[step] = float(row["train_loss"])
     last = next((row for row in reversed(rows) if row.get("val_loss")), {})
-    by_position = sorted((int(k.removeprefix(POSITION_METRIC)), float(v)) for k, v in last.items() if v and POSITION_METRIC in k)
+    by_position = sorted(
+        (int(k.removeprefix(POSITION_METRIC)), float(v)) for k, v in last.items() if v and POSITION_METRIC in k
+    )
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     training, validation = figure.subplots(1, 2)

@@ -89,12 +89,16 @@ class CausalLM(LightningModule):
             self._step_start = time.perf_counter()
         loss = self.model(**batch, use_cache=False).loss
         labels = (batch["labels"][:, 1:] != IGNORED).sum()
-        self._step_totals.append(torch.stack([loss.detach() * labels, labels, labels.new_tensor(batch["labels"].numel())]))
+        self._step_totals.append(
+            torch.stack([loss.detach() * labels, labels, labels.new_tensor(batch["labels"].numel())])
+        )
         return loss
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         """Logged here and at once, so that the row is on disk before any checkpoint of this step is."""
-        loss, labels, tokens = self.trainer.strategy.reduce(torch.stack(self._step_totals).sum(0), reduce_op="sum").tolist()
+        loss, labels, tokens = self.trainer.strategy.reduce(
+            torch.stack(self._step_totals).sum(0), reduce_op="sum"
+        ).tolist()
         self._step_totals = []
         metrics = {
             "train_loss": loss / max(labels, 1),
@@ -104,21 +108,27 @@ class CausalLM(LightningModule):
         self.log_dict(metrics, logger=False, prog_bar=True, on_step=True, on_epoch=False)
         if self.global_step % max(self.trainer.log_every_n_steps, 1) == 0:
             for logger in self.loggers:
-                logger.log_metrics(metrics | {"lr": optimizer.param_groups[0]["lr"], "epoch": self.current_epoch}, self.global_step)
+                logger.log_metrics(
+                    metrics | {"lr": optimizer.param_groups[0]["lr"], "epoch": self.current_epoch}, self.global_step
+                )
 
     def on_validation_epoch_start(self) -> None:
         self._by_position = torch.zeros(2, len(_POSITION_ENDS), dtype=torch.float64, device=self.device)  # loss, labels
 
     def validation_step(self, batch: dict[str, Tensor]) -> None:
         labels, positions = batch["labels"], batch["position_ids"]
-        losses = -token_log_probs(self.model(input_ids=batch["input_ids"], position_ids=positions, use_cache=False), labels)
+        losses = -token_log_probs(
+            self.model(input_ids=batch["input_ids"], position_ids=positions, use_cache=False), labels
+        )
         ranges = torch.bucketize(positions[0], positions.new_tensor(_POSITION_ENDS), right=True)
         self._by_position.index_add_(1, ranges, torch.cat([losses.double(), (labels != IGNORED).double()]))
 
     def on_validation_epoch_end(self) -> None:
         losses, labels = self.trainer.strategy.reduce(self._by_position, reduce_op="sum").tolist()
         self.log("val_loss", sum(losses) / max(sum(labels), 1), prog_bar=True)
-        self.log_dict({f"{POSITION_METRIC}{end}": loss / n for end, loss, n in zip(_POSITION_ENDS, losses, labels) if n})
+        self.log_dict(
+            {f"{POSITION_METRIC}{end}": loss / n for end, loss, n in zip(_POSITION_ENDS, losses, labels) if n}
+        )
         self.validated_at = self.global_step
 
 

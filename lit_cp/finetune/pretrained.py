@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -38,7 +45,9 @@ def load_config(name: str | None, overrides: dict[str, Any] | None = None, trust
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     """On the meta device, in fp32. Under a strategy each rank then reads only its own shards of the weights."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-        raise ValueError(f"Model type {config.model_type!r} is not a causal language model, and only those are sharded.")
+        raise ValueError(
+            f"Model type {config.model_type!r} is not a causal language model, and only those are sharded."
+        )
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
@@ -65,6 +74,10 @@ def _require_model(name: str) -> None:
     path = Path(name)
     looks_local = path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2
     if path.is_dir() and not (path / "config.json").exists():
-        raise ValueError(f"{name} has no config.json. Give a hub id, or a folder from save_pretrained or `lit-cp export`.")
+        raise ValueError(
+            f"{name} has no config.json. Give a hub id, or a folder from save_pretrained or `lit-cp export`."
+        )
     if looks_local and not path.exists():
-        raise ValueError(f"There is no model folder at {name}. Give a folder that exists, or a hub id such as org/model.")
+        raise ValueError(
+            f"There is no model folder at {name}. Give a folder that exists, or a hub id such as org/model."
+        )

@@ -49,7 +49,9 @@ class Source:
             return [], []
         path = Path(self.path).expanduser()
         if path.is_dir():
-            visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
+            visible = (
+                p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)
+            )
             found = sorted(p for p in visible if p.is_file())
             read = [p for p in found if _suffix(p) in READERS]
             if not read:
@@ -136,7 +138,9 @@ def _json_lines(path: Path) -> Iterator[Record]:
                 try:
                     yield _record(f"{path}, line {number}", json.loads(line))
                 except json.JSONDecodeError as error:
-                    raise DataError(f"{path}, line {number}, is not one JSON object: {error.msg}. Mend that line.") from error
+                    raise DataError(
+                        f"{path}, line {number}, is not one JSON object: {error.msg}. Mend that line."
+                    ) from error
 
 
 def _json(path: Path) -> Iterator[Record]:

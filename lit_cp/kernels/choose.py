@@ -59,4 +59,6 @@ def _faster_way(device: torch.device, dtype: torch.dtype, head_dim: int, softmax
 
 @cache
 def _warn_once(advice: str) -> None:
-    warnings.warn(f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {advice}", stacklevel=2)
+    warnings.warn(
+        f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {advice}", stacklevel=2
+    )

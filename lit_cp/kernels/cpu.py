@@ -43,7 +43,10 @@ class CpuKernel(FusedKernel):
             if len(queries) == len(q):
                 return dq, dk, dv
             if not totals:
-                totals = [q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) for x in (k, v))]
+                totals = [
+                    q.new_empty(q.shape),
+                    *(x.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) for x in (k, v)),
+                ]
             cut(totals[0], queries).copy_(dq)
             cut(totals[1], keys).add_(dk)
             cut(totals[2], keys).add_(dv)
@@ -63,7 +66,9 @@ def _pieces(call: Call, dtype: torch.dtype) -> Iterator[tuple[range, range, Tens
             band = segment.band.shifted(k.start - q.start)
             if shape != (len(q), len(k), band):  # inner tiles of a sliding window share one mask
                 shape, hidden = (len(q), len(k), band), hidden_pairs(q, k, segment.band, torch.device("cpu"))
-                mask = None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+                mask = (
+                    None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+                )
             yield q, k, mask
 
 

@@ -45,9 +45,10 @@ class CudnnKernel(FusedKernel):
 
     def fused_backward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> Gradients:
         *inputs, lse = tensors
+        aligned_lse = lse.T.clone(memory_format=torch.contiguous_format)[None, :, :, None]
         no_seed = lse.new_empty((), dtype=torch.int64)
         gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            *map(_heads_first, inputs), lse.T.contiguous()[None, :, :, None], no_seed, no_seed, None, None, None,
+            *map(_heads_first, inputs), aligned_lse, no_seed, no_seed, None, None, None,
             len(call.q), len(call.k), 0.0, call.window == CAUSAL, scale=softmax.scale,
         )  # fmt: skip
         dq, dk, dv = (x[0].transpose(0, 1) for x in gradients)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ class FlashAttnKernel(FusedKernel):
     name: str
     module: str
     functions: tuple[str, str]  # forward, backward
+    recent_name: str  # early releases, which take other arguments or mishandle softcap, lack this attribute
     generations: range
     takes_head_dim: Callable[[torch.device, int, Softmax], bool]
     no_window: int | None = -1
@@ -34,8 +36,15 @@ class FlashAttnKernel(FusedKernel):
             is_half_on_cuda(device, dtype, self.generations)
             and not softmax.dropout_p
             and self.takes_head_dim(device, head_dim, softmax)
-            and _installed(self.module) is not None
+            and self._is_installed()
         )
+
+    def _is_installed(self) -> bool:
+        try:
+            attrgetter(self.recent_name)(_installed(self.module))
+        except AttributeError:
+            return False
+        return True
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = qkv
@@ -68,7 +77,7 @@ class FlashAttnKernel(FusedKernel):
 def _installed(module: str) -> ModuleType | None:
     try:
         return import_module(module)
-    except ImportError:
+    except Exception:  # a build for another torch or CUTLASS fails in many ways
         return None
 
 
@@ -76,6 +85,7 @@ FLASH_ATTN_2 = FlashAttnKernel(
     "flash-attn-2",
     "flash_attn.flash_attn_interface",
     ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
+    recent_name="_flash_attn_varlen_backward_fake",
     generations=range(8, 99),
     takes_head_dim=trains_head_dim,
     forward_extras=(("dropout_p", 0.0),),
@@ -85,6 +95,7 @@ FLASH_ATTN_3 = FlashAttnKernel(
     "flash-attn-3",
     "flash_attn_interface",
     ("_flash_attn_forward", "_flash_attn_backward"),
+    recent_name="_flash_attn_backward_fake",
     generations=range(9, 10),
     takes_head_dim=lambda device, head_dim, softmax: head_dim <= 256,
     backward_causal_argument="is_causal",
@@ -93,6 +104,7 @@ FLASH_ATTN_4 = FlashAttnKernel(
     "flash-attn-4",
     "flash_attn.cute.interface",
     ("_flash_attn_fwd", "_flash_attn_bwd"),
+    recent_name="utils.create_softcap_scoremod_bwd",
     generations=range(9, 12),
     takes_head_dim=lambda device, head_dim, softmax: head_dim <= 128,
     no_window=None,

@@ -1,5 +1,7 @@
 """Read and update the rows that a plan names, in a number of launches that does not depend on how many runs they have."""
 
+import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from weakref import WeakKeyDictionary
@@ -74,4 +76,5 @@ def uses_triton(x: Tensor) -> bool:
 
 @cache
 def _has_triton() -> bool:
-    return find_spec("triton") is not None
+    """Triton builds its launchers with the system's C compiler."""
+    return find_spec("triton") is not None and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))

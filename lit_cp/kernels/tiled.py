@@ -44,7 +44,9 @@ class TiledKernel(Kernel):
         kv_heads = k.shape[1]
         dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
         for tile in _tiles(call, softmax, q, k):
-            q_, out_, dout_, lse_, dq_ = (_grouped(x, tile.queries, kv_heads) for x in (q, out, dout, lse[..., None], dq))
+            q_, out_, dout_, lse_, dq_ = (
+                _grouped(x, tile.queries, kv_heads) for x in (q, out, dout, lse[..., None], dq)
+            )
             k_, v_, dk_, dv_ = (_grouped(x, tile.keys, kv_heads) for x in (k, v, dk, dv))
             weights = tile.scores.sub_(lse_).exp_()
             dv_.add_(((weights * tile.kept).mT @ dout_).sum(1, keepdim=True))

@@ -51,7 +51,9 @@ def _forward(call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, ...]:
     device = qkv[0].device
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(softmax.dropout_p)):
         if softmax.dropout_p:
-            generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            generator = (
+                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            )
             generator.manual_seed(softmax.seed)
         return torch.ops.aten._flash_attention_forward(
             *qkv, *varlen_bounds(call, device), softmax.dropout_p, call.window == CAUSAL, False,

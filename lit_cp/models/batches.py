@@ -34,7 +34,9 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield name, f"shape {list(value.shape)} with checksum {zlib.crc32(value.tobytes()):08x}"
     elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
-        fields = value if isinstance(value, Mapping) else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        fields = (
+            value if isinstance(value, Mapping) else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        )
         for key in sorted(fields, key=str):
             yield from _leaves(f"{name}[{key!r}]", fields[key])
     elif isinstance(value, list | tuple) and not (value and isinstance(value[0], str | int | float)):

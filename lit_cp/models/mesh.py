@@ -79,7 +79,9 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
         dist.distributed_c10d._set_pg_timeout(timeout, process_group)  # a mesh gives its groups the default one
 
     # "auto" is a ring until the model's heads are known.
-    ulysses = 1 if options.ulysses_size == "auto" else context if options.ulysses_size == "all" else options.ulysses_size
+    ulysses = (
+        1 if options.ulysses_size == "auto" else context if options.ulysses_size == "all" else options.ulysses_size
+    )
     group = ContextParallelGroup(group_along(1), ulysses, options.fp8, kernel=options.kernel)
     assert dist.group.WORLD is not None
     return Mesh(

@@ -83,7 +83,9 @@ def token_log_probs(output: Any, labels: Tensor) -> Tensor:
     if isinstance(output, ShardedOutput) and output.log_probs is not None:
         predicted = output.log_probs(next_tokens(labels))
     elif output.logits.shape[:2] != labels.shape:
-        raise ValueError(f"labels must have the input's shape, {tuple(output.logits.shape[:2])}, not {tuple(labels.shape)}.")
+        raise ValueError(
+            f"labels must have the input's shape, {tuple(output.logits.shape[:2])}, not {tuple(labels.shape)}."
+        )
     else:
         predicted = log_probs_of(output.logits, next_tokens(labels))
     return F.pad(predicted[:, :-1], (1, 0))

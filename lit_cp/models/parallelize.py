@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models import rng, tensor, weights
 from lit_cp.models.batches import require_same_batch
-from lit_cp.models.fsdp import Gate, shard_parameters
+from lit_cp.models.fsdp import shard_parameters
+from lit_cp.models.gate import Gate
 from lit_cp.models.mesh import Mesh
 from lit_cp.models.modules import blocks, hf_models, wrap_forward
 from lit_cp.models.options import Options
@@ -72,9 +73,10 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
             raise ValueError("Activation checkpointing found no layers. Keep the model's blocks in an nn.ModuleList.")
         checkpoint_blocks(blocks(module), options, mesh.device)
 
-    shard_parameters(module, mesh, options, gate)
+    shard_parameters(module, mesh, options)
     if unread:
         _read_weights(module, unread, torch.device("cpu") if options.cpu_offload else mesh.device)
+    gate.attach(module)
     done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, gate, language_models)
     return done
 
@@ -127,7 +129,9 @@ def _tensor_regions(module: nn.Module, models: list[Any], mesh: Mesh, options: O
         return []
 
     def untouched(regions: list[tensor.Region]) -> list[tensor.Region]:
-        return [r for r in regions if not any(isinstance(p, DTensor) for n in r.styles for p in r.child(n).parameters())]
+        return [
+            r for r in regions if not any(isinstance(p, DTensor) for n in r.styles for p in r.child(n).parameters())
+        ]
 
     declared = tensor.declared_regions(module)
     faults = [(region, tensor.obstacle(region, ranks)) for region in untouched(declared)]
@@ -148,7 +152,9 @@ def _tensor_regions(module: nn.Module, models: list[Any], mesh: Mesh, options: O
                 f"tensor_parallel_size={ranks}, but {type(module).__name__} has no tp_plan for any layer, so its tensor "
                 "ranks would all do the same work. Declare a tp_plan, or set tensor_parallel_size=1."
             )
-        _say("The model's tp_plan shards no layer, so tensor ranks repeat each other's work. Use tensor_parallel_size=1.")
+        _say(
+            "The model's tp_plan shards no layer, so tensor ranks repeat each other's work. Use tensor_parallel_size=1."
+        )
     kinds = sorted({region.kind for region, fault in faults if fault is None})
     sharded = "the MLP alone" if kinds and all(".mlp" in kind for kind in kinds) else ", ".join(kinds) or "nothing"
     for kind, fault in {region.kind: fault for region, fault in faults if fault is not None}.items():

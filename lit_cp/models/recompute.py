@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -23,7 +22,9 @@ def checkpoint_blocks(blocks: list[nn.Module], options: Options, device: torch.d
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         with torch.autograd.graph.saved_tensors_hooks(offload.pack, offload.unpack) if offload else nullcontext():
-            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **policy)
+            # checkpoint replays the random stream of only those devices that a positional tensor is on.
+            marker = torch.empty(0, device=device)
+            return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False, **policy)
 
     for block in blocks:
         if getattr(block, "gradient_checkpointing", False):  # transformers' own would recompute a second time
@@ -82,3 +83,5 @@ class Offload:
             self._side.wait_stream(self._api.current_stream())
             with self._api.stream(self._side):
                 stored.fetched.copy_(stored.host, non_blocking=True)
+            if stored.fetched.is_cuda:
+                stored.fetched.record_stream(self._side)  # in case it is freed without ever being asked for

@@ -54,7 +54,9 @@ class Region:
             return style if isinstance(style, tuple) else None
         total = self.child(name).out_features
         following = list(self.styles)[list(self.styles).index(name) :]
-        width = next((self.child(other).in_features for other in following if self.styles[other] == "rowwise"), total // 2)
+        width = next(
+            (self.child(other).in_features for other in following if self.styles[other] == "rowwise"), total // 2
+        )
         return (width,) * (total // width)
 
 
@@ -163,7 +165,9 @@ def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
 
 
-def _with_summed_parameters(module: Any, mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_summed_parameters(
+    module: Any, mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     parameters = dict(module.named_parameters(recurse=False))
     module._parameters.update({name: _summing_gradient(value, mesh) for name, value in parameters.items()})
     try:
@@ -188,6 +192,8 @@ def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], mesh: DeviceMesh) -
         return torch.cat([whole[rows] for rows in columns])
 
     def project(_: object, x: Tensor) -> Tensor:
-        return F.linear(_summing_gradient(x, mesh), mine(linear.weight), None if linear.bias is None else mine(linear.bias))
+        return F.linear(
+            _summing_gradient(x, mesh), mine(linear.weight), None if linear.bias is None else mine(linear.bias)
+        )
 
     wrap_forward(linear, project)

@@ -76,7 +76,9 @@ class _Tiled(torch.autograd.Function):
                 piece = x[:, tile].detach().requires_grad_()
                 with torch.enable_grad(), ctx.autocast():
                     out = ctx.fn(piece, tile)
-                dx[:, tile], *parts = torch.autograd.grad(out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True)
+                dx[:, tile], *parts = torch.autograd.grad(
+                    out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True
+                )
                 totals = list(map(_accumulate, totals, parts))
                 del out, parts
         return None, None, None, dx, *totals
@@ -94,7 +96,9 @@ def tile_block(block: nn.Module, size: int) -> None:
         kind = type(child).__name__
         if "Norm" in kind:
             wrap_forward(child, partial(_tiled_norm, child, size))
-        elif kind.endswith("MLP") and not any("expert" in name or "router" in name for name, _ in child.named_modules()):
+        elif kind.endswith("MLP") and not any(
+            "expert" in name or "router" in name for name, _ in child.named_modules()
+        ):
             wrap_forward(child, partial(_tiled_mlp, child, size))
 
 

@@ -40,7 +40,9 @@ def initialise_meta_modules(module: nn.Module) -> dict[Any, set[str]]:
     for name, part in module.named_modules():
         if part not in theirs and any(x.is_meta for x in chain(part.parameters(False), part.buffers(False))):
             if not hasattr(part, "reset_parameters"):
-                raise ValueError(f"{name} is on the meta device and has no reset_parameters() to initialise it. Add one.")
+                raise ValueError(
+                    f"{name} is on the meta device and has no reset_parameters() to initialise it. Add one."
+                )
             part.to_empty(device="cpu", recurse=False).reset_parameters()  # type: ignore[operator]
     return unread
 
@@ -81,7 +83,9 @@ def equalise(module: nn.Module, mesh: Mesh) -> None:
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """`module.to(dtype)`, but for rotary frequencies: in bf16 their phase is many turns off at long positions."""
-    kept = [(part, name, x) for part in module.modules() for name, x in part.named_buffers(recurse=False) if "freq" in name]
+    kept = [
+        (part, name, x) for part in module.modules() for name, x in part.named_buffers(recurse=False) if "freq" in name
+    ]
     module.to(dtype=dtype)
     for part, name, x in kept:
         setattr(part, name, x)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lit_cp.plan.partition import even_sizes
 
 STAGES = 4  # the first stage's arrival and the last one's return are all that is not hidden
+KEYS_WORTH_STAGING = 2048  # a query's mean number of keys, below which a KV group is not divided over stages
 
 
 class Heads(NamedTuple):

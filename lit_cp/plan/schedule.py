@@ -68,6 +68,7 @@ class Plan:
     before: tuple[Call, ...]
     steps: tuple[Step, ...]
     after: tuple[Call, ...]
+    local_pairs: int
 
 
 Held = dict[int, list[tuple[Span, int]]]  # document -> a rank's spans of it, each with its first local row
@@ -89,7 +90,7 @@ def plan(bounds: tuple[int, ...], causal: bool, window: int | None, ranks: int, 
         steps.append(Step(distance, send, len(fetch), _calls(_renumbered(segments, fetch))))
 
     before, after = _halves(local) if steps else (local, [])
-    return Plan(_calls(before), tuple(steps), _calls(after))
+    return Plan(_calls(before), tuple(steps), _calls(after), sum(segment.pairs for segment in local))
 
 
 def _held(spans: tuple[Span, ...]) -> Held:
@@ -111,7 +112,9 @@ def _blocks(queries: Held, keys: Held, band: Band) -> Iterator[tuple[range, rang
 def _distances(spans: Partition, band: Band) -> list[int]:
     """The ring distances over which any rank needs a row."""
     ranks = len(spans)
-    pieces = sorted((span, rank) for rank in range(ranks) for span in spans[rank] if span.tokens < span.last - span.first)
+    pieces = sorted(
+        (span, rank) for rank in range(ranks) for span in spans[rank] if span.tokens < span.last - span.first
+    )
     found = {0}
     for index, (later, later_rank) in enumerate(pieces):
         for earlier, earlier_rank in (pieces[i] for i in range(index - 1, -1, -1)):

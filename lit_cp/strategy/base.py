@@ -26,6 +26,11 @@ from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 
 
+def _is_default(group: Any) -> bool:
+    """Lightning turns None into the world before it asks the strategy."""
+    return group is None or group is dist.group.WORLD
+
+
 class ContextParallelBase:
     """Tensor and context parallelism, with FSDP2 over the data and context ranks."""
 
@@ -123,12 +128,14 @@ class ContextParallelBase:
         dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
         kernels = candidates(self.options.kernel, self.root_device, dtype or torch.float32, head_dim, Softmax(1.0))
         names = [kernel.name for kernel in kernels]
-        kernel = f"{names[1]}, or cudnn for shapes that repeat" if names[0] == "cudnn" != self.options.kernel else names[0]
+        kernel = (
+            f"{names[1]}, or cudnn for shapes that repeat" if names[0] == "cudnn" != self.options.kernel else names[0]
+        )
         return f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """By default over the data ranks, so that each sample appears once."""
-        return _all_gather_ddp_if_available(tensor, group or self.mesh.data, sync_grads)
+        return _all_gather_ddp_if_available(tensor, self.mesh.data if _is_default(group) else group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         facts = {"the operation": "a yes-or-no vote"}
@@ -139,7 +146,7 @@ class ContextParallelBase:
         if not isinstance(tensor, Tensor) or self._mesh is None:
             return tensor
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
-        return _sync_ddp_if_available(tensor, group or (self.mesh.data if is_sum else None), reduce_op)
+        return _sync_ddp_if_available(tensor, self.mesh.data if is_sum and _is_default(group) else group, reduce_op)
 
     def _check_launch(self) -> None:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
@@ -159,7 +166,9 @@ class ContextParallelBase:
         self._setup_distributed()
         if module is not None and (done := parallelized(module)) is not None:
             if done.options != self.options:
-                raise ValueError("This module is already sharded with other options. Build it anew, and load a checkpoint.")
+                raise ValueError(
+                    "This module is already sharded with other options. Build it anew, and load a checkpoint."
+                )
             self._mesh = done.mesh
         if self._mesh is None:
             assert dist.group.WORLD is not None
@@ -190,7 +199,9 @@ class ContextParallelBase:
             if isinstance(metric, Metric):
                 metric.to(self.root_device)
                 if metric.process_group is None and metric.dist_sync_fn is None:
-                    metric.dist_sync_fn = lambda x, group=None: gather_all_tensors(x, data)  # a function can be deep-copied
+                    metric.dist_sync_fn = lambda x, group=None: gather_all_tensors(
+                        x, data
+                    )  # a function can be deep-copied
 
     def share_random_stream(self) -> None:
         """Give peers the first peer's torch RNG state."""

@@ -31,7 +31,9 @@ class CheckpointError(OSError):
 
 def job_id() -> str | None:
     """Names this job across its restarts."""
-    return os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
+    if "SLURM_JOB_ID" not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:  # which is "none" unless it is given
+        return f"{os.environ['TORCHELASTIC_RUN_ID']}, under torchrun's process {os.getppid()}"
+    return os.environ.get("SLURM_JOB_ID")
 
 
 @contextmanager
@@ -42,7 +44,11 @@ def replacing(path: Path, world: dist.ProcessGroup, **facts: Any) -> Iterator[Pa
         with failing_together(world, "starting a checkpoint"):
             if first:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                if path.is_dir() and any(path.iterdir()) and not any((path / name).exists() for name in (META, ".metadata")):
+                if (
+                    path.is_dir()
+                    and any(path.iterdir())
+                    and not any((path / name).exists() for name in (META, ".metadata"))
+                ):
                     raise IsADirectoryError("it is a folder that holds something else")
                 _delete(partial)
         with failing_together(world, "writing a checkpoint"):
@@ -63,13 +69,21 @@ def replacing(path: Path, world: dist.ProcessGroup, **facts: Any) -> Iterator[Pa
 
 
 def _commit(partial: Path, path: Path, facts: dict[str, Any]) -> None:
+    facts = {"format": FORMAT, "saved_at": time.time(), "job": job_id(), **facts}
     if partial.is_dir():
         sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        if any(shard.relative_path not in sizes for shard in FileSystemReader(partial).read_metadata().storage_data.values()):
-            raise OSError("other ranks' files are not in that folder, so it is not on a file system that all nodes share")
-        manifest = {"format": FORMAT, "saved_at": time.time(), "job": job_id(), **facts, "files": sizes}
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        if any(
+            shard.relative_path not in sizes
+            for shard in FileSystemReader(partial).read_metadata().storage_data.values()
+        ):
+            raise OSError(
+                "other ranks' files are not in that folder, so it is not on a file system that all nodes share"
+            )
+        (partial / MANIFEST).write_text(json.dumps(facts | {"files": sizes}, indent=1))
         _flush(partial / META, partial / MANIFEST)
+    else:
+        with zipfile.ZipFile(partial, "a") as archive:  # torch.save writes a zip file, whose comment it never reads
+            archive.comment = json.dumps(facts).encode()
     _flush(partial)
     previous = _sibling(path, PREVIOUS)
     if os.path.lexists(path) and (path.is_dir() or partial.is_dir()):  # a rename cannot replace a folder
@@ -107,24 +121,27 @@ def require_known_format(version: int, path: Path) -> None:
 
 def manifest(path: Path) -> dict[str, Any] | None:
     """What is known of a checkpoint without loading it; None unless it is complete."""
-    if path.is_file():
-        return {"saved_at": path.stat().st_mtime} if zipfile.is_zipfile(path) else None
     try:
+        if path.is_file():
+            with zipfile.ZipFile(path) as archive:
+                return json.loads(archive.comment) if archive.comment else {"saved_at": path.stat().st_mtime}
         found = json.loads((path / MANIFEST).read_text())
         return found if all((path / name).stat().st_size == size for name, size in found["files"].items()) else None
-    except (OSError, ValueError):
+    except (OSError, ValueError, zipfile.BadZipFile):
         return None
 
 
 def newest(folders: Iterable[Path], *, resumable: bool = False, job: str | None = None) -> Path | None:
-    """The latest complete checkpoint under `folders`. With `job`, only from that job, where the checkpoint says."""
+    """The latest complete checkpoint under `folders`. With `job`, only from that job."""
     found = []
     for folder in folders:
         for root, _, files in os.walk(folder):
-            paths = [Path(root)] if MANIFEST in files else [Path(root, name) for name in files if name.endswith(".ckpt")]
+            paths = (
+                [Path(root)] if MANIFEST in files else [Path(root, name) for name in files if name.endswith(".ckpt")]
+            )
             for path in paths:
                 facts = None if path.name.endswith(PARTIAL) else manifest(path)
-                if facts and (facts.get("resumable", True) or not resumable) and job in (None, facts.get("job", job)):
+                if facts and (facts.get("resumable", True) or not resumable) and job in (None, facts.get("job")):
                     found.append((facts["saved_at"], path))
     return max(found)[1] if found else None
 

@@ -50,7 +50,12 @@ def save(
     """`weights` and `optimizers` map a key to a state dict. Everything in `rest` is taken from rank 0."""
     require_finite(module.parameters(), mesh, "A weight", f"{path} was not written")
     groups = {key: state["param_groups"] for key, state in optimizers.items()}
-    ours = {"format": files.FORMAT, "models": _describe_models(module), "weights": list(weights), "param_groups": groups}
+    ours = {
+        "format": files.FORMAT,
+        "models": _describe_models(module),
+        "weights": list(weights),
+        "param_groups": groups,
+    }
     rest = rest | {"lit_cp": ours}
     resumable = bool(optimizers) or "optimizer_states" in rest
     with files.replacing(path, mesh.world, step=rest.get("global_step"), resumable=resumable) as target:
@@ -123,9 +128,15 @@ def _load_shards(
     groups = rest.get("lit_cp", {}).get("param_groups", {})
     state = {weights_key: get_model_state_dict(module)}
     state |= {key: placeholders(path, key, _parameters(module, optimizers[key])) for key in optimizers if key in groups}
-    stored = {names[1] for names in dcp.FileSystemReader(path).read_metadata().planner_data.values() if names[0] == weights_key}
+    stored = {
+        names[1]
+        for names in dcp.FileSystemReader(path).read_metadata().planner_data.values()
+        if names[0] == weights_key
+    }
     if strict and (odd := sorted(stored ^ state[weights_key].keys())):
-        raise files.CheckpointError(f"{path} is of another model: only one of the two has {odd[:4]}. Use a new run folder.")
+        raise files.CheckpointError(
+            f"{path} is of another model: only one of the two has {odd[:4]}. Use a new run folder."
+        )
     try:
         planner = dcp.DefaultLoadPlanner(allow_partial_load=not strict)
         dcp.load(state, checkpoint_id=path, planner=planner, process_group=host_group(mesh.world))
@@ -139,7 +150,9 @@ def _restore_optimizer(optimizer: Optimizer, parameters: dict[str, Any], saved: 
     """`load_state_dict` pairs saved keys with parameters by position, whether they are names or numbers."""
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     if len(keys) != len(parameters) or (isinstance(keys[0], str) and keys != list(parameters)):
-        raise files.CheckpointError("The optimizer has other parameters, or another order of them, than the checkpoint's.")
+        raise files.CheckpointError(
+            "The optimizer has other parameters, or another order of them, than the checkpoint's."
+        )
     for key, parameter in zip(keys, parameters.values()):
         values = saved["state"].get(key, {})
         for name, value in values.items():

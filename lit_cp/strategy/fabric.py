@@ -22,7 +22,9 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     `parallelize_fn(module, device_mesh)` runs first, as a LightningModule's `configure_model` would.
     """
 
-    def __init__(self, *args: Any, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None, **kwargs: Any
+    ) -> None:
         self._user_parallelize = parallelize_fn or (lambda module, mesh: module)
         self._sharded: list[Parallelized] = []
         super().__init__(*args, **kwargs)
@@ -85,7 +87,12 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         return result
 
     def clip_gradients_norm(
-        self, module: nn.Module, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = True
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
     ) -> Tensor:
         """A norm that is not finite is refused by the optimizer's step."""
         return gradients.clip_by_norm(gradients.gradients_of(optimizer), self.mesh, max_norm, float(norm_type))
@@ -93,7 +100,9 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         gradients.clip_by_value(gradients.gradients_of(optimizer), clip_val)
 
-    def save_checkpoint(self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None) -> None:
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
         if storage_options is not None or filter is not None:
             raise ValueError("lit_cp's checkpoints take neither storage_options nor a filter. Leave them out.")
         key, module, optimizers = _parts(state)
@@ -104,11 +113,15 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         rest = {name: x.state_dict() if isinstance(x, _Stateful) else x for name, x in others.items()}
         checkpoint_state.save(Path(self.broadcast(path)), module, self.mesh, {key: weights}, states, rest, sharded)
 
-    def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None) -> Any:
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> Any:
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, strict, weights_only)
         key, module, optimizers = _parts(state)
-        rest = checkpoint_state.load(Path(self.broadcast(path)), self.mesh, key, module, optimizers, strict, weights_only)
+        rest = checkpoint_state.load(
+            Path(self.broadcast(path)), self.mesh, key, module, optimizers, strict, weights_only
+        )
         for name in state.keys() - optimizers.keys() - {key}:
             if name not in rest and strict:
                 raise KeyError(f"{path} holds no {name!r}. Leave it out of the state, or pass strict=False.")
@@ -124,7 +137,9 @@ def _parts(state: dict[str, Any]) -> tuple[str, nn.Module, dict[str, Optimizer]]
     """The sharded module with its key, and the optimizers."""
     sharded = {key: done for key, x in state.items() if isinstance(x, nn.Module) and (done := parallelized(x))}
     if len(sharded) != 1:
-        raise ValueError(f"A checkpoint holds one module that went through fabric.setup, but this state has {len(sharded)}.")
+        raise ValueError(
+            f"A checkpoint holds one module that went through fabric.setup, but this state has {len(sharded)}."
+        )
     ((key, done),) = sharded.items()
     done.gate.reshard()
     return key, state[key], {name: x for name, x in state.items() if isinstance(x, Optimizer)}

@@ -8,7 +8,9 @@ from lit_cp.models.options import Options
 def add_hint(error: BaseException, options: Options, where: str, timeout_seconds: float) -> None:
     text = str(error).lower()
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        error.add_note(f"lit_cp: out of memory {where}. Next, {next_memory_option(options)}. `lit-cp estimate` says what fits.")
+        error.add_note(
+            f"lit_cp: out of memory {where}. Next, {next_memory_option(options)}. `lit-cp estimate` says what fits."
+        )
     elif isinstance(error, RuntimeError) and ("timed out" in text or "timeout" in text):
         error.add_note(
             f"lit_cp: a collective timed out after {timeout_seconds:g} s {where}; the traceback shows which. A rank that "

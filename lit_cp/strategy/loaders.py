@@ -11,7 +11,7 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.loops.prediction_loop import _PredictionLoop
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.batches import fingerprint, require_same_batch
@@ -26,7 +26,10 @@ class PeerDataConnector(_DataConnector):
         return sampler_kwargs["num_replicas"] > 1 and super()._requires_distributed_sampler(dataloader)
 
     def _resolve_sampler(self, dataloader: DataLoader[Any], shuffle: bool, mode: RunningStage | None = None) -> Any:
-        return super()._resolve_sampler(dataloader, isinstance(dataloader.sampler, RandomSampler), mode)
+        sampler = getattr(dataloader.batch_sampler, "sampler", dataloader.sampler)
+        # Given a batch_sampler, Lightning drops its inner sampler, so only a sequential one stays unshuffled.
+        replaced = sampler is not dataloader.sampler and not isinstance(sampler, SequentialSampler)
+        return super()._resolve_sampler(dataloader, isinstance(sampler, RandomSampler) or replaced, mode)
 
 
 class PeerPredictionLoop(_PredictionLoop):

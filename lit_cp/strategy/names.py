@@ -25,7 +25,10 @@ def _register() -> None:
     from lightning.fabric.strategies import STRATEGY_REGISTRY
     from lightning.pytorch.strategies import StrategyRegistry
 
-    for registry, kind in ((StrategyRegistry, "ContextParallelStrategy"), (STRATEGY_REGISTRY, "FabricContextParallelStrategy")):
+    for registry, kind in (
+        (StrategyRegistry, "ContextParallelStrategy"),
+        (STRATEGY_REGISTRY, "FabricContextParallelStrategy"),
+    ):
         for name, (ulysses_size, description) in NAMES.items():
             registry.register(name, partial(_make, kind), description, override=True, ulysses_size=ulysses_size)
 

@@ -84,14 +84,22 @@ class ResumableEpochLoop(_TrainingEpochLoop):
         super().on_advance_end(data_fetcher)
         self._owed = "nothing"
 
+    def note_final_position(self) -> None:
+        """For a checkpoint that is saved after `fit`, when the loaders have forgotten where they were."""
+        if self._last_step is not None and not self.strategy.gradients_pending:
+            self._last_step = self._position()
+
     def _broadcast_sigterm_tensor(self) -> None:
         """Lightning's own handling of signals is off; see `between_batches`."""
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         state = super().on_save_checkpoint()
         if self._last_step is not None:
-            mid_step = self.strategy.gradients_pending or self.batch_progress.total.ready > self.batch_progress.total.processed
-            position = self._last_step if mid_step else self._after_epoch(self._position())  # gradients are not saved
+            mid_step = (
+                self.strategy.gradients_pending or self.batch_progress.total.ready > self.batch_progress.total.processed
+            )
+            now = self._position() if self.trainer.fit_loop._data_fetcher is not None else self._last_step
+            position = self._last_step if mid_step else self._after_epoch(now)  # gradients are not saved
             state["positions"] = gather_objects(vars(position), self.strategy.mesh.world)
             state["metrics"] = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
         return state
@@ -129,6 +137,10 @@ class ResumableEpochLoop(_TrainingEpochLoop):
     def _move_to(self, position: Position, fetcher: Any) -> None:
         assert position.epoch_random is not None
         self._epoch_random, self._loaders_before_fetch = position.epoch_random, position.loaders
+        if any(getattr(loader, "persistent_workers", False) for loader in self._loaders()):
+            rank_zero_warn(
+                "Persistent workers' random streams are not saved, so random augmentation resumes differently."
+            )
         self._set_random_state(position.epoch_random[0])
         if position.loaders is not None:
             self._open_loaders_at(position.loaders, fetcher)
@@ -259,6 +271,8 @@ class ResumingConnector(_CheckpointConnector):
     def _run_folders(self) -> list[Path]:
         """Where this Trainer's checkpoints go. The working directory may hold other runs, so it is not searched whole."""
         trainer, root = self.trainer, Path(self.trainer.default_root_dir)
-        named = [Path(folder) for callback in trainer.checkpoint_callbacks if (folder := getattr(callback, "dirpath", None))]
+        named = [
+            Path(folder) for callback in trainer.checkpoint_callbacks if (folder := getattr(callback, "dirpath", None))
+        ]
         logs = [Path(logger.save_dir or root, logger.name or "") for logger in trainer.loggers[:1]]
         return named or [*logs, root / "checkpoints" if root.resolve() == Path.cwd().resolve() else root]

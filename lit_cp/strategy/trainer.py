@@ -1,7 +1,9 @@
 """The strategy for Lightning's Trainer."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
 from lit_cp.strategy.hints import add_hint
 from lit_cp.strategy.resume import ResumableEpochLoop, ResumingConnector
 
+_SAME_USE = "FSDP needs every rank to use the same parameters in a step: add 0 times the unused output to the loss."
 _SAME_LENGTH = "Every rank must run the same batches and steps: give each data rank equally many batches."
 
 
@@ -52,7 +55,9 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP would keep inference tensors, which a later fit cannot use
         precision = trainer.precision_plugin
-        precision.clip_grad_by_norm = lambda opt, limit: gradients.clip_by_norm(gradients.gradients_of(opt), self.mesh, limit)
+        precision.clip_grad_by_norm = lambda opt, limit: gradients.clip_by_norm(
+            gradients.gradients_of(opt), self.mesh, limit
+        )
         precision.clip_grad_by_value = lambda opt, limit: gradients.clip_by_value(gradients.gradients_of(opt), limit)
 
     def setup_environment(self) -> None:
@@ -66,10 +71,14 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         if self.weight_loss_by_tokens is None:
             self.weight_loss_by_tokens = getattr(self.model, "weight_loss_by_tokens", False)
         if fitting and self.weight_loss_by_tokens and not self.model.automatic_optimization:
-            raise ValueError("weight_loss_by_tokens needs automatic optimization. Leave it off, and scale the loss yourself.")
+            raise ValueError(
+                "weight_loss_by_tokens needs automatic optimization. Leave it off, and scale the loss yourself."
+            )
         self.sharded = self._parallelize(self.model, trainer.precision)
         if fitting and self.weight_loss_by_tokens and not self.sharded.language_models:
-            raise ValueError("weight_loss_by_tokens counts a Hugging Face model's labels, and there is none. Leave it off.")
+            raise ValueError(
+                "weight_loss_by_tokens counts a Hugging Face model's labels, and there is none. Leave it off."
+            )
         _update_properties(self.model, device=self.root_device, dtype=TRUE_DTYPES.get(trainer.precision))
         rank_zero_info(f"lit_cp {self.describe(trainer.precision)}")
         self._losses: list[Tensor] = []  # of the backward passes since the last optimizer step
@@ -81,6 +90,12 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
             for optimizer in self.optimizers:
                 gradients.allow_mixed_parameters(optimizer)
         self.setup_precision_plugin()
+        for name in ("toggle_optimizer", "untoggle_optimizer"):
+            setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
+
+    def _toggle(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        method(self.model, *args, **kwargs)
+        self.sharded.gate.copy_requires_grad()
 
     def teardown(self) -> None:
         if hasattr(self, "sharded"):
@@ -122,16 +137,21 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
 
     def between_batches(self) -> None:
         facts = {"the operation": "starting a training batch", "the place": self._whereabouts(with_batch=True)}
-        decision = agree(self.mesh.world, facts, _SAME_LENGTH, 0 if self.gradients_pending else preemption.vote(self.trainer))
+        decision = agree(
+            self.mesh.world, facts, _SAME_LENGTH, 0 if self.gradients_pending else preemption.vote(self.trainer)
+        )
         if decision:
             preemption.save_and_leave(self.trainer, decision)
 
     def on_train_end(self) -> None:
+        self._loop.note_final_position()
         agree(self.mesh.world, {"the operation": "the end of training"}, _SAME_LENGTH)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._take_token_count()
-        return self.sharded.gate(super().training_step, *args, **kwargs)
+        gate = self.sharded.gate
+        output = gate(gate.without_writes, super().training_step, *args, **kwargs)
+        return dict(output.eager) if isinstance(output, ShardedOutput) else output  # Lightning takes its "loss"
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         self._losses.append(closure_loss.detach())
@@ -140,7 +160,13 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
             self._tokens += tokens
             closure_loss = closure_loss * tokens
         self.sharded.gate.before_backward(closure_loss)
-        return super().backward(closure_loss, optimizer, *args, **kwargs)
+        closure_loss = super().backward(closure_loss, optimizer, *args, **kwargs)
+        if self.mesh.data.size() > 1:
+            unused = tuple(name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None)
+            agree(
+                self.mesh.world, {"the operation": "backward", "the parameters without a gradient": unused}, _SAME_USE
+            )
+        return closure_loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def checked_closure() -> Any:
@@ -148,7 +174,9 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
             if self.weight_loss_by_tokens and found:
                 gradients.scale(found, self._token_weight())
             what = f"The loss or a gradient at step {self.trainer.global_step}"
-            gradients.require_finite([*self._losses, *found], self.mesh, what, "training stops before it reaches the weights")
+            gradients.require_finite(
+                [*self._losses, *found], self.mesh, what, "training stops before it reaches the weights"
+            )
             self._losses, self._tokens = [], 0
             return loss
 
@@ -195,7 +223,8 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
     def _start_evaluation(self, batch_counts: Any) -> None:
         """FSDP gathers weights with the other data ranks at each batch, which would hang if their counts differ."""
         self._count_samples_once(self.model)
-        if len({repr(counts) for counts in gather_objects(batch_counts, self.mesh.world)}) > 1:
+        counts = gather_objects(list(batch_counts), self.mesh.data)
+        if len(counts) > 1 and any(other != counts[0] or math.inf in other for other in counts):
             self._in_step = False
             self._uneven.enter_context(self.sharded.gate.holding_everything())
 
@@ -210,11 +239,15 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None or "://" in str(filepath):
-            raise ValueError(f"Checkpoints go to a folder that all nodes share, with no storage_options; got {filepath}.")
+            raise ValueError(
+                f"Checkpoints go to a folder that all nodes share, with no storage_options; got {filepath}."
+            )
         sharded, weights = self._save_distributed_checkpoint, {"state_dict": checkpoint.pop("state_dict")}
         states = checkpoint.pop("optimizer_states", []) if sharded else []
         optimizers = {f"optimizer_{index}": state for index, state in enumerate(states)}
-        checkpoint_state.save(Path(self.broadcast(filepath)), self.model, self.mesh, weights, optimizers, checkpoint, sharded)
+        checkpoint_state.save(
+            Path(self.broadcast(filepath)), self.model, self.mesh, weights, optimizers, checkpoint, sharded
+        )
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         fitting = self.trainer.state.fn == TrainerFn.FITTING

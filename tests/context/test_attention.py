@@ -83,7 +83,9 @@ def check_dropout(ulysses_size):
 
     for attention in (lit_cp.attention, recomputed):
         torch.manual_seed(1)
-        assert_exact(attend(case, ulysses_size, dropout_p=0.25, attention=attention), case.expected(kept.double() / 0.75))
+        assert_exact(
+            attend(case, ulysses_size, dropout_p=0.25, attention=attention), case.expected(kept.double() / 0.75)
+        )
 
     kept = dropout_masks(Case([16] * 4, causal=False), ulysses_size, seed=1)[0]  # shards of one shape
     blocks = {tuple(head[i : i + 16, i : i + 16].flatten().tolist()) for head in kept for i in range(0, 64, 16)}
@@ -216,7 +218,9 @@ GOOD = torch.zeros(1, 8, 4, 8)
 )
 def test_bad_arguments_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
-        lit_cp.attention(**{"q": GOOD, "k": GOOD, "v": GOOD, "layout": lit_cp.ContextParallelGroup().layout(8)} | change)
+        lit_cp.attention(
+            **{"q": GOOD, "k": GOOD, "v": GOOD, "layout": lit_cp.ContextParallelGroup().layout(8)} | change
+        )
 
 
 @pytest.mark.parametrize("bounds", [[], [3, 5], [0, 5], [0, 6, 4, 8], [0, 2.5, 8], torch.tensor([[0, 8]])])

@@ -27,7 +27,10 @@ def kept(*args, **options):
 def check_compiled(block, ulysses_size, backend):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(backend)
-    compiled, group = torch.compile(block, fullgraph=True, backend=counter), lit_cp.ContextParallelGroup(None, ulysses_size)
+    compiled, group = (
+        torch.compile(block, fullgraph=True, backend=counter),
+        lit_cp.ContextParallelGroup(None, ulysses_size),
+    )
     graphs = []
     with mock.patch.object(lit_cp, "ContextParallelGroup", return_value=group):
         for documents in ([64], [30, 34], [5, 20, 45], [9, 9, 9, 37], [50, 14], [7] * 11):

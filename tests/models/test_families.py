@@ -45,7 +45,9 @@ def test_family_under_context_and_tensor_parallelism(family):
 @pytest.mark.parametrize("form", ["right", "left", "packed"])
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
 def test_learnt_positions(family, form):
-    changes = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if family == "gpt2" else {"dropout": 0, "ffn_dim": 48}
+    changes = (
+        {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if family == "gpt2" else {"dropout": 0, "ffn_dim": 48}
+    )
     assert_trains_like_one_process(3, module_of(family, **changes), samples(form=form))
 
 
@@ -102,7 +104,9 @@ class Classifier(Module):
 
 def test_other_heads_and_a_replaced_loss_function():
     assert_trains_like_one_process(2, partial(Module, with_own_loss))
-    assert_trains_like_one_process(2, module_of(kind=Classifier, auto="AutoModelForSequenceClassification", pad_token_id=0))
+    assert_trains_like_one_process(
+        2, module_of(kind=Classifier, auto="AutoModelForSequenceClassification", pad_token_id=0)
+    )
 
 
 def warnings_of(make, strategy):
@@ -182,7 +186,9 @@ def test_generate_works_without_a_cache_and_what_cannot_be_sharded_is_refused():
 
 def largest_head_input(strategy):
     module, seen = Module(), []
-    module.model.lm_head.register_forward_hook(lambda _, args, out: seen.append(out.shape[1]) if module.training else None)
+    module.model.lm_head.register_forward_hook(
+        lambda _, args, out: seen.append(out.shape[1]) if module.training else None
+    )
     trainer(strategy | {"check_model": False}).fit(module, DataLoader(samples(1, length=1500)))
     return max(seen)
 

@@ -61,14 +61,20 @@ def test_long_tailed_documents_are_balanced_within_five_percent(ranks, causal):
         spans = partition(long_tailed(seed, 2048 * ranks, spread), causal, ranks)
         tokens = [sum(s.stop - s.start for s in held) for held in spans]
         pairs = [
-            sum(sum(range(s.start - s.first + 1, s.stop - s.first + 1)) if causal else s.tokens * (s.last - s.first) for s in held)
+            sum(
+                sum(range(s.start - s.first + 1, s.stop - s.first + 1)) if causal else s.tokens * (s.last - s.first)
+                for s in held
+            )
             for held in spans
         ]
         assert max(tokens) <= 1.05 * sum(tokens) / ranks and max(pairs) <= 1.05 * sum(pairs) / ranks
 
 
 def test_one_causal_document_is_a_zigzag():
-    assert [[span[:2] for span in held] for held in partition((0, 800), True, 2)] == [[(0, 200), (600, 800)], [(200, 600)]]
+    assert [[span[:2] for span in held] for held in partition((0, 800), True, 2)] == [
+        [(0, 200), (600, 800)],
+        [(200, 600)],
+    ]
 
 
 @pytest.mark.parametrize("window", [None, 700])
@@ -100,7 +106,12 @@ def test_auto_ulysses_stays_in_a_node_and_idles_no_rank(heads, kv_heads, context
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [((4, 1, 1), r"\[1, 2, 3, 6\]"), ((1, 4, 1), r"\[1, 2, 3, 6\]"), ((3, 2, 2), r"\[1, 3\]"), ((3, 1, 1, 3), "size=2")],
+    [
+        ((4, 1, 1), r"\[1, 2, 3, 6\]"),
+        ((1, 4, 1), r"\[1, 2, 3, 6\]"),
+        ((3, 2, 2), r"\[1, 3\]"),
+        ((3, 1, 1, 3), "size=2"),
+    ],
 )
 def test_degrees_that_do_not_fit_are_refused_naming_those_that_do(sizes, message):
     with pytest.raises(ValueError, match=message):

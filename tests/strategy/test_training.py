@@ -44,7 +44,9 @@ def test_context_2_tensor_2_with_clipping_and_tied_embeddings():
 
 
 @pytest.mark.parametrize(
-    ("size", "strategy"), [(4, {}), (4, {"shard_size": 2}), (8, {"tensor_parallel_size": 2})], ids=["data", "hsdp", "all"]
+    ("size", "strategy"),
+    [(4, {}), (4, {"shard_size": 2}), (8, {"tensor_parallel_size": 2})],
+    ids=["data", "hsdp", "all"],
 )
 def test_data_2_context_2_with_accumulation_and_clipping(size, strategy):
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
@@ -93,7 +95,9 @@ def test_memory_options(options, tensor):
 
 
 def relative_update_error(found, expected, start):
-    updates = [torch.cat([(state[name].float() - start[name]).flatten() for name in start]) for state in (found, expected)]
+    updates = [
+        torch.cat([(state[name].float() - start[name]).flatten() for name in start]) for state in (found, expected)
+    ]
     return (updates[0] - updates[1]).norm() / updates[1].norm()
 
 
@@ -275,7 +279,11 @@ def test_a_modules_own_configure_model():
 
 
 def check_bad_plans():
-    for plan, message in [({"blocks.*.kv": "colwise"}, "no such"), ({"embed": "sideways"}, "style"), ({}, "no tp_plan")]:
+    for plan, message in [
+        ({"blocks.*.kv": "colwise"}, "no such"),
+        ({"embed": "sideways"}, "style"),
+        ({}, "no tp_plan"),
+    ]:
         module = Own()
         module.tp_plan = plan
         with pytest.raises(ValueError, match=message):

@@ -39,7 +39,9 @@ def make_mask(*, mask_function: Callable[..., Any], local_size: int | None = Non
         raise UnsupportedModelError("it builds an attention mask outside the forward pass of its backbone")
     rules = set(_mask_rules(mask_function))
     if not {"causal"} <= rules <= {"causal", "sliding_window_overlay"}:
-        raise UnsupportedModelError(f"its attention mask ({', '.join(sorted(rules))}) is not causal, with or without a window")
+        raise UnsupportedModelError(
+            f"its attention mask ({', '.join(sorted(rules))}) is not causal, with or without a window"
+        )
     return ShardedMask(running.packing, running.attend, local_size if len(rules) == 2 else None)
 
 
@@ -76,7 +78,9 @@ def sharded_attention(
     if window is not None and packing.has_holes:
         raise ValueError("A sliding window cannot span padding in the middle of a row. Pad on the left or right only.")
 
-    q, k, v = (x.transpose(1, 2)[:, : packing.tokens] if packing.fillers else x.transpose(1, 2) for x in (query, key, value))
+    q, k, v = (
+        x.transpose(1, 2)[:, : packing.tokens] if packing.fillers else x.transpose(1, 2) for x in (query, key, value)
+    )
     out = attention_mask.attend(
         q, k, v, packing.layout, window=window, scale=scaling, softcap=softcap or None, sinks=s_aux, dropout_p=dropout
     )

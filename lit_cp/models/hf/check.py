@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup, Layout
-from lit_cp.models.fsdp import Gate
+from lit_cp.models.gate import Gate
 from lit_cp.models.hf.attention import UnsupportedModelError
 from lit_cp.models.hf.language_model import ShardedLanguageModel
 from lit_cp.models.hf.stand_in import VOCABULARY, stand_in
@@ -45,6 +45,8 @@ def find_fault(model: Any) -> str | None:
         return DENIED_TYPES[config.model_type]
     if denied := [reason for name, reason in DENIED_SETTINGS.items() if getattr(config, name, 0)]:
         return denied[0]
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        return "activated LoRA picks its tokens by their index in the row"
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder model, and only causal decoders are sharded"
     with quietly(), torch.no_grad():
@@ -111,7 +113,9 @@ def _observe_in_shards(model: Any, batch: dict[str, Any]) -> list[dict[str, Tens
 
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(shard, rank) for rank in range(2)]
-    return [run.result() for run in sorted(runs, key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))]
+    return [
+        run.result() for run in sorted(runs, key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
+    ]
 
 
 class _ThreadGroup(ContextParallelGroup):

@@ -66,7 +66,11 @@ def _fault(model: Any, region: Region, ranks: int) -> str | None:
         return whole_inputs[module]
 
     try:
-        _run(model, before=dict.fromkeys(rows, compare_and_restore), after=dict.fromkeys(columns, keep_last_ranks_columns))
+        _run(
+            model,
+            before=dict.fromkeys(rows, compare_and_restore),
+            after=dict.fromkeys(columns, keep_last_ranks_columns),
+        )
     except Exception as error:
         return f"its forward fails on a share of the heads ({brief(error)})"
     return None if all(error <= TOLERANCE for error in errors) else "its heads depend on each other"

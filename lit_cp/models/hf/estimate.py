@@ -66,7 +66,9 @@ class Estimator:
         model, replicas, tokens = self._slice(tensor), machine.devices // tensor, -(-seq_len // context)
         shards = replicas if options.shard_size == "auto" else options.shard_size
         on_device = replace(options, context_parallel_size="auto", cpu_offload=False)  # so that traces are shared
-        activations = self._trace(on_device, tokens, min(context // ulysses, 4), ulysses, self.precision, machine.device_type)
+        activations = self._trace(
+            on_device, tokens, min(context // ulysses, 4), ulysses, self.precision, machine.device_type
+        )
 
         per_block = [_parameters(block) for block in blocks(model)]
         total, largest = _parameters(model), max(per_block)
@@ -120,7 +122,9 @@ class Estimator:
     def longest(self, base: Options) -> list[Estimate]:
         """With every device on one sequence, the longest for each tensor size and rung. Longest first."""
         choices = (replace(degrees, **rung) for degrees in self._degrees(base, all_contexts=False) for rung in LADDER)
-        return sorted(filter(None, map(self._longest, choices)), key=lambda estimate: (-estimate.seq_len, estimate.seconds))
+        return sorted(
+            filter(None, map(self._longest, choices)), key=lambda estimate: (-estimate.seq_len, estimate.seconds)
+        )
 
     def _longest(self, options: Options) -> Estimate | None:
         """Memory is convex in length, so secants drawn from above close in on the limit."""
@@ -144,7 +148,9 @@ class Estimator:
             if self.heads % tensor == self.kv_heads % tensor == 0:
                 for context in divisors(machine.devices // tensor)[0 if all_contexts else -1 :]:
                     ulysses = choose_ulysses(self.heads // tensor, self.kv_heads // tensor, context, per_node // tensor)
-                    yield replace(base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses)
+                    yield replace(
+                        base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses
+                    )
 
     def _active(self, model: Any) -> float:
         """Parameters that a token is multiplied by."""
@@ -157,7 +163,9 @@ class Estimator:
         """Query-key pairs of one head, over all layers."""
         window = min(getattr(self.config, "sliding_window", None) or seq_len, seq_len)
         kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.config.num_hidden_layers
-        return sum(w * (seq_len - w / 2) for w in (window if kind == "sliding_attention" else seq_len for kind in kinds))
+        return sum(
+            w * (seq_len - w / 2) for w in (window if kind == "sliding_attention" else seq_len for kind in kinds)
+        )
 
 
 def _parameters(module: Any) -> int:

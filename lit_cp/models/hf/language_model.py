@@ -22,7 +22,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.fsdp import Gate
+from lit_cp.models.gate import Gate
 from lit_cp.models.hf.attention import IMPLEMENTATION, RUNNING, ShardedMask, UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.modules import blocks, wrap_forward
@@ -30,7 +30,15 @@ from lit_cp.models.outputs import IGNORED, ShardedOutput, log_probs_of, next_tok
 from lit_cp.models.tiling import current_autocast, tiled
 
 _PER_TOKEN = {"input_ids", "inputs_embeds", "token_type_ids"}
-_CONSUMED = {"attention_mask", "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch", "seq_idx"}
+_CONSUMED = {
+    "attention_mask",
+    "position_ids",
+    "cache_position",
+    "labels",
+    "shift_labels",
+    "num_items_in_batch",
+    "seq_idx",
+}
 _CONSUMED |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "logits_to_keep"}
 
 
@@ -41,6 +49,7 @@ class _HeadCall:
     forward: Callable[..., Any]
     tile: Any = None  # if set, the backbone returns this and computes nothing
     whole: bool = False  # the head is to be given every token
+    adapters: object = None  # which adapters were active on the head
     packing: Any = field(init=False)
     local: Any = field(init=False)  # the backbone's output for this rank's tokens
     lazy: dict[str, Callable[[], Any]] = field(init=False)
@@ -92,7 +101,9 @@ class ShardedLanguageModel:
         self.check_batch({name: inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids")})
         packing = Packing(inputs, self.model.config.get_text_config(), self.group, self.flash_rules)
         local_inputs = {
-            name: packing.shard(x) if isinstance(x, Tensor) else x for name, x in inputs.items() if name not in _CONSUMED
+            name: packing.shard(x) if isinstance(x, Tensor) else x
+            for name, x in inputs.items()
+            if name not in _CONSUMED
         }
         # With a mask, transformers does not take the jumps in a shard's positions for packed documents.
         local_inputs |= {"attention_mask": torch.ones_like(packing.position_ids, dtype=torch.bool)}
@@ -113,7 +124,11 @@ class ShardedLanguageModel:
         inputs = _by_name(forward, args, kwargs)
         wants_dict = self._wants_dict(inputs)
         keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
-        call = _HeadCall(forward, whole=keeps_some or self.model.loss_function != self._loss)
+        # A subclass's forward may do anything with the hidden states or the logits, so it is given them all.
+        is_stock = (
+            type(self.model).forward.__module__.startswith("transformers.") and self.model.loss_function == self._loss
+        )
+        call = _HeadCall(forward, whole=keeps_some or not is_stock, adapters=self._head_adapters())
         with _holding(_HEAD, call):
             output = forward(**inputs, return_dict=True)
         if call.whole:
@@ -150,7 +165,9 @@ class ShardedLanguageModel:
         targets = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
         _, values, count = self._log_probs(call, targets.masked_fill(targets == ignore_index, IGNORED))
         self._count(count, values)
-        return -self.group.all_reduce(values.sum()) / (max(count, 1) if num_items_in_batch is None else num_items_in_batch)
+        return -self.group.all_reduce(values.sum()) / (
+            max(count, 1) if num_items_in_batch is None else num_items_in_batch
+        )
 
     def _log_probs(self, call: _HeadCall, targets: Tensor) -> tuple[Tensor, Tensor, int]:
         """This rank's labelled rows, their log-probabilities, and the number of labels in the whole batch."""
@@ -163,16 +180,27 @@ class ShardedLanguageModel:
         hidden = hidden.index_select(1, rows)
         if self.tile is None or len(rows) <= self.tile:
             return rows, of_tile(hidden, slice(None))[0], count
-        outside = {p: None for m in self.model.modules() if m not in self._in_blocks for p in m.parameters(recurse=False)}
+        outside = {
+            p: None for m in self.model.modules() if m not in self._in_blocks for p in m.parameters(recurse=False)
+        }
         return rows, tiled(of_tile, hidden, self.tile, outside)[0], count
 
     def _logits(self, call: _HeadCall, hidden: Tensor) -> Tensor:
+        if call.adapters != self._head_adapters():
+            raise ValueError(
+                "Logits are computed when they are read, and the adapters on the head have been switched since this "
+                "forward pass. Read them, or call token_log_probs, inside the same disable_adapter() block."
+            )
         with _holding(_HEAD, _HeadCall(call.forward, tile=type(call.local)(last_hidden_state=hidden))):
             return call.forward(input_ids=hidden.new_zeros(hidden.shape[:2], dtype=torch.long), return_dict=True).logits
 
+    def _head_adapters(self) -> object:
+        head = self.model.get_output_embeddings()
+        return repr([getattr(head, name, None) for name in ("disable_adapters", "active_adapters", "merged")])
+
     def _count(self, labels: int, loss: Tensor) -> None:
         self.trained_tokens += labels * loss.requires_grad
-        self.saw_labels = True
+        self.saw_labels |= loss.requires_grad
 
     def _later(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
         """`fn`, as it would run now: with the present autocast and gradient modes, and the root's parameters."""
@@ -202,7 +230,9 @@ class ShardedLanguageModel:
         if inputs.get("output_attentions") or self.model.config.output_attentions:
             raise UnsupportedModelError("Attention weights are never formed under lit_cp. Leave out output_attentions.")
         if unknown := [key for key, x in inputs.items() if isinstance(x, Tensor) and key not in _PER_TOKEN | _CONSUMED]:
-            raise UnsupportedModelError(f"lit_cp cannot shard the {name} model's input {unknown}. Remove it from the call.")
+            raise UnsupportedModelError(
+                f"lit_cp cannot shard the {name} model's input {unknown}. Remove it from the call."
+            )
         if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
 

@@ -32,7 +32,9 @@ def _with_meta_parameters(module: Any) -> Any:
     """A copy that shares the module's own buffers, and whose parameters ignore what is written to them."""
     view = object.__new__(type(module))
     view.__dict__.update(module.__dict__)
-    view._parameters = {name: p if p is None else nn.Parameter(p.to("meta"), False) for name, p in module._parameters.items()}
+    view._parameters = {
+        name: p if p is None else nn.Parameter(p.to("meta"), False) for name, p in module._parameters.items()
+    }
     view._modules = {name: child and _with_meta_parameters(child) for name, child in module._modules.items()}
     return view
 
@@ -43,7 +45,10 @@ def load_shards(model: Any, wanted: set[str]) -> None:
     transformers' loader knows each family's renamed and fused keys, and slices for DTensors, but it replaces
     parameters. So it fills a plain twin, from which the values are copied.
     """
-    files, _ = _get_resolved_checkpoint_files(model.name_or_path, None, None, None, None, False)
+    revision = {"revision": getattr(model.config, "_commit_hash", None) or "main"}  # the one that the config came from
+    files, _ = _get_resolved_checkpoint_files(
+        model.name_or_path, None, None, None, None, False, download_kwargs=revision
+    )
     kind = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
@@ -57,7 +62,9 @@ def load_shards(model: Any, wanted: set[str]) -> None:
             owner, _, leaf = _without_peft(name).rpartition(".")
             setattr(twin.get_submodule(owner), leaf, nn.Parameter(x.detach(), requires_grad=False))
 
-    loading = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin), dtype=next(model.parameters()).dtype)
+    loading = LoadStateDictConfig(
+        weight_mapping=get_model_conversion_mapping(twin), dtype=next(model.parameters()).dtype
+    )
     report, _ = kind._load_pretrained_model(twin, None, files, loading)
     failed = set(report.missing_keys) | {name for name, *_ in report.mismatched_keys}
     values, filled = twin.state_dict(), set()

@@ -79,7 +79,16 @@ class Packing:
         whole = self.layout.gather(x[: self.tokens], dim=0)
         if self._slots is not None:
             whole = whole.new_zeros(self.kept.numel(), *x.shape[1:]).index_copy(0, self._slots, whole)
+            if whole.requires_grad:
+                whole.register_hook(self._refuse_gradient_at_padding)
         return whole.unflatten(0, self.shape)
+
+    def _refuse_gradient_at_padding(self, grad: Tensor) -> None:
+        if grad[self._to_device(~self.kept.flatten())].nan_to_num_(0, 0, 0).any():
+            raise ValueError(
+                "The loss reads logits or hidden states at padded positions, which are not computed and hold zeros. "
+                "Leave out the positions where attention_mask is 0."
+            )
 
     def labelled(self, targets: Tensor) -> tuple[Tensor, Tensor, int]:
         """This rank's rows that have a target, those targets, and how many the whole batch has."""

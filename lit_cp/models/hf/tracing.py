@@ -19,7 +19,7 @@ from lit_cp.context import operator
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Kernel
 from lit_cp.models import recompute, tiling, weights
-from lit_cp.models.fsdp import Gate
+from lit_cp.models.gate import Gate
 from lit_cp.models.modules import blocks, is_stack, outermost
 from lit_cp.models.options import Options
 from lit_cp.models.parallelize import shard_language_model
@@ -40,7 +40,9 @@ def tensor_slice(config: Any, ranks: int) -> Any:
     if ranks > 1:
         text.head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         plan = text.base_model_tp_plan or {}
-        names = ["num_attention_heads", "num_key_value_heads"] + ["intermediate_size"] * any(".mlp." in key for key in plan)
+        names = ["num_attention_heads", "num_key_value_heads"] + ["intermediate_size"] * any(
+            ".mlp." in key for key in plan
+        )
         for name in filter(lambda name: getattr(text, name, None), names):
             setattr(text, name, getattr(text, name) // ranks)
     with torch.device("meta"):

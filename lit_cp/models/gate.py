@@ -1,0 +1,149 @@
+"""Gather the root FSDP unit's parameters around code that does not go through the root's `forward`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import (
+    FSDPModule,
+    register_fsdp_forward_method,
+)
+
+from lit_cp.models.fsdp import local_part
+from lit_cp.models.modules import wrap_forward
+from lit_cp.models.outputs import ShardedOutput
+
+T = TypeVar("T")
+
+
+class Gate:
+    """Runs code with the root's parameters, those outside any block, gathered.
+
+    FSDP does that around the root's `forward`. A LightningModule's steps, a call to one of its children and a late
+    read of `.logits` all bypass `forward`, so they come through here.
+    """
+
+    def __init__(self) -> None:
+        self.root: Any = None  # until the module is sharded, code simply runs
+        self.updates = 0  # optimizer steps so far
+        self._open = self._holding = False
+
+    def __call__(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        if self.root is None or (self._open and torch.compiler.is_compiling()):
+            return fn(*args, **kwargs)
+        if self._open:
+            self.root.unshard()  # under manual optimisation, a backward inside the step has resharded it
+            return fn(*args, **kwargs)
+
+        def run() -> tuple[T, Any]:
+            result = fn(*args, **kwargs)
+            return result, result.eager if isinstance(result, ShardedOutput) else None  # for FSDP to hook
+
+        self._open = True
+        try:
+            return self.root.lit_cp_run(run)[0]
+        except BaseException:
+            self._abandon_forward()
+            raise
+        finally:
+            self._open = False
+            if not torch.is_grad_enabled():  # no backward will come to reshard it
+                self.reshard()
+
+    def attach(self, root: Any) -> None:
+        """Take over from FSDP's own hooks on `root.forward`, which assume that it runs once in a step."""
+        state = root._get_fsdp_state()
+        state._pre_forward_hook_handle.remove()
+        state._post_forward_hook_handle.remove()
+        root.lit_cp_run = MethodType(lambda _, fn: fn(), root)
+        register_fsdp_forward_method(root, "lit_cp_run")
+        self.root, users = root, list(dict.fromkeys(_users_of_the_root(root)))
+        self._sharded = {(user, name): p for user in users for name, p in user.named_parameters(recurse=False)}
+        for user in users:
+            wrap_forward(user, self)
+            user.zero_grad = partial(self._zero_grad, user)  # type: ignore[method-assign]
+
+    # While the gate is open, modules hold gathered copies, and the optimizer holds the shards. These keep them in step.
+
+    def _zero_grad(self, module: nn.Module, set_to_none: bool = True) -> None:
+        nn.Module.zero_grad(module, set_to_none)
+        parts = set(module.modules())
+        for (owner, _), parameter in self._sharded.items():
+            if owner in parts and parameter.grad is not None:
+                parameter.grad = None if set_to_none else parameter.grad.zero_()
+
+    def copy_requires_grad(self) -> None:
+        for (owner, name), parameter in self._sharded.items():
+            getattr(owner, name).requires_grad_(parameter.requires_grad)
+
+    def without_writes(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Call `fn` inside the open gate, and refuse a write to a gathered copy, which would be lost."""
+        copies = {key: getattr(*key) for key, shard in self._sharded.items() if getattr(*key) is not shard}
+        before, updates = _sample(copies.values()), self.updates
+        result = fn(*args, **kwargs)
+        still_gathered = updates == self.updates and all(getattr(*key) is copy for key, copy in copies.items())
+        if still_gathered and not torch.equal(before, _sample(copies.values())):
+            raise ValueError(
+                "training_step changed a weight in place. Inside a step, weights outside the model's layers are "
+                "temporary gathered copies, so the change would be lost. Make it in on_train_batch_end."
+            )
+        return result
+
+    def _abandon_forward(self) -> None:
+        """FSDP would take the root to be inside its forward for ever, and never reshard it."""
+        for unit in (module for module in self.root.modules() if isinstance(module, FSDPModule)):
+            state: Any = unit._get_fsdp_state()
+            state._training_state, state._state_ctx.iter_forward_root = type(state._training_state).IDLE, None
+            if state._fsdp_param_group is not None:
+                state._fsdp_param_group._training_state = state._training_state
+            unit.reshard()
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Have this backward reduce the root's gradients, even if it starts inside a step."""
+        if self._open:
+            self.root.lit_cp_run(lambda: loss)
+
+    def after_update(self) -> None:
+        self.updates += 1
+        self.reshard()
+
+    def reshard(self) -> None:
+        """Gathered copies go stale at the next update, and an optimizer built on them would train nothing."""
+        if self.root is not None and not self._holding:
+            self.root.reshard()
+
+    @contextmanager
+    def holding_everything(self) -> Iterator[None]:
+        """Keep every parameter gathered, so that data ranks can run different numbers of forward passes."""
+        units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+        self._holding = True
+        self(lambda: None)
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            self._holding = False
+            for unit in units:
+                unit.set_reshard_after_forward(unit is not self.root, recurse=False)
+                unit.reshard()
+
+
+def _users_of_the_root(module: nn.Module) -> list[nn.Module]:
+    """`module` and those of its parts that hold a parameter outside every other unit."""
+    below = [
+        user for child in module.children() if not isinstance(child, FSDPModule) for user in _users_of_the_root(child)
+    ]
+    holds_any = below or any(True for _ in module.parameters(recurse=False)) or isinstance(module, FSDPModule)
+    return [module, *below] if holds_any else []
+
+
+def _sample(tensors: Iterable[Tensor]) -> Tensor:
+    """The bits of up to about a thousand values from each tensor."""
+    flat = (local_part(x).flatten() for x in tensors)
+    return torch.cat([x[:: len(x) // 1024 + 1].float() for x in flat] or [torch.empty(0)]).view(torch.int32)
