@@ -3,7 +3,9 @@
 import importlib
 
 for name in (
-    "lit_cp",
+    "lit_cp.finetune.module",
+    "lit_cp.models.hf.check_tensor",
+    "lit_cp.strategy.fabric",
     "hypothesis",
     "peft",
     "pytest",

@@ -2,9 +2,11 @@
 
 import logging
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -114,9 +116,14 @@ def trainer(strategy=(), **settings):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return L.Trainer(
         strategy=strategy if isinstance(strategy, str) else lit_cp.ContextParallelStrategy(**dict(strategy)),
-        plugins=[PoolEnvironment()],
-        **{"accelerator": "cpu", "devices": dist.get_world_size(), "max_epochs": 1} | quiet | settings,
+        **{"accelerator": "cpu", "devices": dist.get_world_size(), "max_epochs": 1, "plugins": [PoolEnvironment()]}
+        | quiet
+        | settings,
     )
+
+
+def first_rank_warns(message):
+    return pytest.warns(UserWarning, match=message) if dist.get_rank() == 0 else nullcontext()
 
 
 def weights(module):

@@ -47,7 +47,7 @@ class Gate:
         try:
             return self.root.lit_cp_run(run)[0]
         except BaseException:
-            self._abandon_forward()
+            self._leave_forward()
             raise
         finally:
             self._open = False
@@ -93,14 +93,25 @@ class Gate:
             )
         return result
 
-    def _abandon_forward(self) -> None:
-        """FSDP would take the root to be inside its forward for ever, and never reshard it."""
-        for unit in (module for module in self.root.modules() if isinstance(module, FSDPModule)):
-            state: Any = unit._get_fsdp_state()
+    def _leave_forward(self) -> None:
+        """After an error FSDP takes itself to be inside that pass for ever, and neither reshards nor reduces."""
+        for unit in self._units():
+            state = unit._get_fsdp_state()
             state._training_state, state._state_ctx.iter_forward_root = type(state._training_state).IDLE, None
+            state._state_ctx.post_backward_final_callback_queued = False
             if state._fsdp_param_group is not None:
                 state._fsdp_param_group._training_state = state._training_state
+
+    def abandon_step(self) -> None:
+        """Drop a step that an error cut short, so that the module can be trained again."""
+        self._leave_forward()
+        self.root.zero_grad()  # gathered copies may hold part of a gradient
+        for unit in self._units():
             unit.reshard()
+        self.root.zero_grad()
+
+    def _units(self) -> list[Any]:
+        return [module for module in self.root.modules() if isinstance(module, FSDPModule)]
 
     def before_backward(self, loss: Tensor) -> None:
         """Have this backward reduce the root's gradients, even if it starts inside a step."""
@@ -119,7 +130,7 @@ class Gate:
     @contextmanager
     def holding_everything(self) -> Iterator[None]:
         """Keep every parameter gathered, so that data ranks can run different numbers of forward passes."""
-        units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+        units = self._units()
         self._holding = True
         self(lambda: None)
         for unit in units:

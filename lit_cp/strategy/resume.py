@@ -230,7 +230,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
 
 def _generators(loaders: list[Any]) -> list[torch.Generator]:
     """Those that loaders and their samplers keep for themselves."""
-    samplers = [getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None) for loader in loaders]
+    samplers = [getattr(h, "sampler", None) for x in loaders for h in (x, getattr(x, "batch_sampler", None))]
     wrapped = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
     found = [getattr(holder, "generator", None) for holder in (*loaders, *samplers, *wrapped)]
     return [generator for generator in found if isinstance(generator, torch.Generator)]

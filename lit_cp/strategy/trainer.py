@@ -103,6 +103,8 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
+        if hasattr(self, "sharded"):
+            self.sharded.gate.abandon_step()
         where = f"on rank {self.global_rank}, in {self._whereabouts()}"
         add_hint(exception, self.options, where, self.timeout.total_seconds())
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 
 import lit_cp
+from lit_cp.plan import heads
 from lit_cp.plan.degrees import divisors
 from tests import ranks
 from tests.context.sharded import assert_exact, attend, errors
@@ -20,7 +21,8 @@ def check_every_split(*some_cases):
     for case in some_cases:
         expected = case.expected()
         for ulysses_size in divisors(dist.get_world_size()):
-            assert_exact(attend(case, ulysses_size), expected)
+            with mock.patch.object(heads, "KEYS_WORTH_STAGING", 10):  # so that short cases take both kinds of stage
+                assert_exact(attend(case, ulysses_size), expected)
 
 
 @pytest.mark.parametrize("size", range(1, 9))
@@ -62,12 +64,13 @@ def test_rounding_error_is_near_one_devices_and_does_not_grow_with_the_ring(dtyp
     assert (ring[8] <= 1.25 * ring[2]).all()
 
 
-def dropout_masks(case, ulysses_size, seed):
+def dropout_masks(case, ulysses_size, seed, convert=torch.clone):
     """With equal scores and the identity as values, the output is the mask itself: `[batch, heads, q, k]`."""
     tokens = case.bounds[-1]
     layout = lit_cp.ContextParallelGroup(ulysses_size=ulysses_size).layout(tokens, case.causal, case.bounds)
     q, k = (layout.shard(torch.zeros_like(x)) for x in case.tensors()[:2])
     v = layout.shard(torch.eye(tokens).double()[None, :, None].expand(case.batch, -1, case.kv_heads, -1))
+    q, k, v = map(convert, (q, k, v))
     torch.manual_seed(seed)
     return layout.gather(lit_cp.attention(q, k, v, layout, dropout_p=0.25, **case.options)).transpose(1, 2) > 0
 

@@ -12,7 +12,17 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 import lit_cp
 from tests import ranks
-from tests.training import Module, PoolEnvironment, assert_same_weights, fit, one_process, samples, trainer, weights
+from tests.training import (
+    Module,
+    PoolEnvironment,
+    assert_same_weights,
+    first_rank_warns,
+    fit,
+    one_process,
+    samples,
+    trainer,
+    weights,
+)
 
 
 class Evaluated(Module):
@@ -71,17 +81,23 @@ class Recorder(Module):
         return self.loss(batch)
 
 
+class OwnBatches(BatchSampler):
+    pass
+
+
 def check_loaders():
     data = samples(8)
     with pytest.raises(ValueError, match=r"batch\['input_ids'\].*distributed_sampler_kwargs"):
         trainer({"context_parallel_size": 2}).fit(Module(), DataLoader(data, sampler=DistributedSampler(data)))
-    with pytest.warns(UserWarning, match="IterableDataset"):
+    with first_rank_warns("IterableDataset"):
         trainer({"context_parallel_size": 2}).fit(Module(), DataLoader(Stream(2)))
     uneven = DataLoader(Stream(2 + dist.get_rank() // 2))
     with pytest.raises(ValueError, match="equally many batches"), warnings.catch_warnings(action="ignore"):
         trainer({"context_parallel_size": 2}).fit(Module(), uneven)
     module = Recorder()
-    trainer({"context_parallel_size": 2}).fit(module, DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data), 1, False)))
+    trainer({"context_parallel_size": 2}).fit(
+        module, DataLoader(data, batch_sampler=OwnBatches(RandomSampler(data), 1, False))
+    )
     assert list(module.seen) != [int(sample["input_ids"][0]) for sample in data[dist.get_rank() // 2 :: 2]]
 
 
@@ -93,7 +109,9 @@ def shuffled_order(plain):
     module = Recorder()
     torch.manual_seed(0 if plain else dist.get_rank())
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
-    (L.Trainer(accelerator="cpu", **quiet) if plain else trainer(**quiet)).fit(module, DataLoader(samples(), shuffle=True))
+    (L.Trainer(accelerator="cpu", **quiet) if plain else trainer(**quiet)).fit(
+        module, DataLoader(samples(), shuffle=True)
+    )
     return module.seen
 
 
@@ -165,7 +183,11 @@ def test_mistakes_are_named_on_every_rank_and_the_module_still_trains_afterwards
 
 @pytest.mark.parametrize(
     ("strategy", "message"),
-    [({"context_parallel_size": 4}, r"\[1, 2, 3, 6\]"), ({"shard_size": 4}, "shard_size"), ({"tile_size": 0}, "tile_size")],
+    [
+        ({"context_parallel_size": 4}, r"\[1, 2, 3, 6\]"),
+        ({"shard_size": 4}, "shard_size"),
+        ({"tile_size": 0}, "tile_size"),
+    ],
 )
 def test_bad_arguments_are_refused_before_any_process_starts(strategy, message):
     with pytest.raises(ValueError, match=message):
@@ -182,7 +204,9 @@ def test_a_slurm_job_with_other_tasks_than_devices_is_refused(monkeypatch):
 def with_fabric(folder):
     def set_up():
         strategy = lit_cp.FabricContextParallelStrategy(tensor_parallel_size=2, tile_size=8)
-        fabric = L.Fabric("cpu", strategy, devices=dist.get_world_size(), plugins=[PoolEnvironment()])
+        fabric = L.Fabric(
+            accelerator="cpu", strategy=strategy, devices=dist.get_world_size(), plugins=[PoolEnvironment()]
+        )
         fabric.launch()
         module = Module()
         model, optimizer = fabric.setup(module.model, module.configure_optimizers())

@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lit_cp.strategy import checkpoint_files
 from tests import ranks
 from tests.strategy.test_lightning import Stream
-from tests.training import Module, assert_same_weights, samples, tiny, trainer, weights
+from tests.training import Module, assert_same_weights, first_rank_warns, samples, tiny, trainer, weights
 
 
 class Noisy(Module):
@@ -59,7 +59,9 @@ def train(folder, loader="shuffled", ckpt_path=None, strategy=(), callbacks=(), 
     module = Noisy(dropout)
     L.seed_everything(0, verbose=False)
     settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "enable_checkpointing": bool(callbacks)} | settings
-    run = trainer({"check_model": False, **dict(strategy)}, default_root_dir=folder, callbacks=list(callbacks), **settings)
+    run = trainer(
+        {"check_model": False, **dict(strategy)}, default_root_dir=folder, callbacks=list(callbacks), **settings
+    )
     run.fit(module, LOADERS[loader](), DataLoader(samples(1, 12)), ckpt_path=ckpt_path)
     return run, module
 
@@ -157,7 +159,7 @@ def test_a_checkpoint_resumes_on_other_degrees(tmp_path):
 
 
 def check_other_data_size(folder):
-    with pytest.warns(UserWarning, match="data-parallel size 1 and this run has 2"):
+    with first_rank_warns("data-parallel size 1 and this run has 2"):
         assert state_after(folder, {"context_parallel_size": 1}, 7)[2]
 
 
@@ -182,7 +184,9 @@ def check_faults(folder):
     with pytest.raises(FloatingPointError, match="step 0"):
         trainer().fit(module, DataLoader(samples()))
     assert all(x.isfinite().all() for x in weights(module).values())
-    assert [p.name for p in folder.iterdir()] == ["last.ckpt"] and {f.name: f.read_bytes() for f in path.iterdir()} == good
+    assert [p.name for p in folder.iterdir()] == ["last.ckpt"] and {
+        f.name: f.read_bytes() for f in path.iterdir()
+    } == good
 
 
 def test_a_failed_write_or_a_nan_on_one_rank_stops_all_and_spares_the_checkpoint(tmp_path):

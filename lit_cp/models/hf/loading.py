@@ -45,10 +45,7 @@ def load_shards(model: Any, wanted: set[str]) -> None:
     transformers' loader knows each family's renamed and fused keys, and slices for DTensors, but it replaces
     parameters. So it fills a plain twin, from which the values are copied.
     """
-    revision = {"revision": getattr(model.config, "_commit_hash", None) or "main"}  # the one that the config came from
-    files, _ = _get_resolved_checkpoint_files(
-        model.name_or_path, None, None, None, None, False, download_kwargs=revision
-    )
+    files, _ = _get_resolved_checkpoint_files(model.name_or_path, None, None, None, None, False)
     kind = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"

@@ -1,0 +1,14 @@
+# Chat fine-tuning, with the loss on the assistant's turns alone. Add --data.path with a "messages" column.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lr: 2.0e-5
+data:
+  seq_len: 8192
+  column: messages
+trainer:
+  default_root_dir: runs/chat
+  accumulate_grad_batches: 4
+  strategy:
+    class_path: lit_cp.ContextParallelStrategy
+    init_args:
+      activation_checkpointing: true

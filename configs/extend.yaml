@@ -1,0 +1,19 @@
+# Continued pre-training that takes a model from 8,192 to 32,768 positions with YaRN. The export keeps the scaling.
+# Add --data.path with documents of that length.
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+  lr: 2.0e-5
+  overrides:
+    max_position_embeddings: 32768
+    rope_parameters:
+      rope_type: yarn
+      factor: 4.0
+      original_max_position_embeddings: 8192
+data:
+  seq_len: 32768
+trainer:
+  default_root_dir: runs/extend
+  strategy:
+    class_path: lit_cp.ContextParallelStrategy
+    init_args:
+      activation_checkpointing: true

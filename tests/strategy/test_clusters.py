@@ -1,0 +1,109 @@
+import csv
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import slurm
+
+ROOT = Path(__file__).parents[2]
+CONFIG = """
+model: {overrides: {attention_dropout: 0.1}}
+data: {seq_len: 256, val_fraction: 0}
+trainer: {max_steps: 60, limit_train_batches: 25, enable_progress_bar: false, accelerator: cpu}
+"""
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    if missing := [program for program in slurm.PROGRAMS if not shutil.which(program)]:
+        stop = pytest.fail if request.config.getoption("--require-slurm") else pytest.skip
+        stop(f"needs {missing}: apt-get install slurmctld slurmd slurm-client munge")
+    with slurm.cluster(**ENVIRONMENT) as running:
+        yield running
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my runs").mkdir()
+    (tmp_path / "my runs" / "a config.yaml").write_text(CONFIG)
+    return tmp_path / "my runs"
+
+
+def submit(cluster, folder, run, *arguments):
+    command = ["sbatch", "--parsable", "--nodes=2", ROOT / "recipes" / "fit.sbatch", folder / "a config.yaml"]
+    return cluster.run(*command, "--trainer.default_root_dir", folder / run, *arguments, cwd=folder, check=True)
+
+
+def outcome(cluster, folder, job):
+    slurm.until(lambda: cluster.field(job, "JobState") in ("COMPLETED", "FAILED"), f"job {job}", 250)
+    return cluster.field(job, "JobState"), (folder / f"slurm-{job}.out").read_text()
+
+
+def losses(run):
+    path = run / "metrics.csv"
+    return (
+        [(row["step"], row["train_loss"]) for row in csv.DictReader(path.read_text().splitlines())]
+        if path.exists()
+        else []
+    )
+
+
+@pytest.mark.slow
+def test_a_two_node_job_that_is_signalled_requeues_and_gives_the_undisturbed_losses(cluster, folder):
+    state, log = outcome(cluster, folder, submit(cluster, folder, "calm $run"))
+    assert state == "COMPLETED", log
+    job = submit(cluster, folder, "disturbed run")
+    slurm.until(lambda: len(losses(folder / "disturbed run")) >= 28, "the second epoch")
+    cluster.run("scancel", "--signal=USR1", f"{job}.0", check=True)
+    state, log = outcome(cluster, folder, job)
+    assert state == "COMPLETED" and cluster.field(job, "Restarts") == "1" and "resuming at step" in log, log
+    assert losses(folder / "disturbed run") == losses(folder / "calm $run") and len(losses(folder / "calm $run")) == 60
+
+
+@pytest.mark.slow
+def test_a_job_whose_degrees_do_not_fit_its_tasks_fails_and_says_what_to_change(cluster, folder):
+    state, log = outcome(cluster, folder, submit(cluster, folder, "run", "--trainer.strategy.context_parallel_size=4"))
+    assert state == "FAILED" and "[1, 2]" in log and "Traceback" not in log, log
+
+
+@pytest.mark.slow
+def test_torchrun_on_two_nodes_warns_of_a_ulysses_group_that_crosses_them(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    fit = [
+        "-m",
+        "lit_cp",
+        "fit",
+        "--config=a config.yaml",
+        "--trainer.max_steps=2",
+        "--trainer.strategy=lit_cp_ulysses",
+    ]
+    nodes = [
+        subprocess.Popen([*launch, f"--node-rank={node}", *fit], cwd=folder, stderr=subprocess.PIPE, text=True)
+        for node in range(2)
+    ]
+    logs = [node.communicate(timeout=200)[1] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0] and "crosses nodes" in logs[0], logs
+    assert len(losses(folder / "runs" / "lit-cp")) == 2
+
+
+@pytest.mark.slow
+def test_signals_and_kills_at_random_moments_lose_nothing():
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts" / "faults.py", "--faults=8"], capture_output=True, text=True
+    )
+    assert "every resume exact" in done.stdout, done.stderr

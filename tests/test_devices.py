@@ -1,0 +1,105 @@
+"""The same checks on the CPU and, where there is one, on a GPU that several ranks share over gloo."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import lit_cp
+from lit_cp.kernels import fp8
+from lit_cp.kernels.base import Softmax
+from lit_cp.kernels.choose import KERNELS
+from tests import ranks
+from tests.context.sharded import attend, errors
+from tests.context.test_attention import dropout_masks
+from tests.oracle import Case
+from tests.strategy.test_training import relative_update_error
+from tests.training import Module, PoolEnvironment, one_process, samples, trainer
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+WIDE = {"heads": 6, "kv_heads": 3, "dim": 64, "value_dim": 64}
+CASES = [
+    Case([700], **WIDE),
+    Case([400, 1, 90, 30], batch=2, sinks=True, options={"window": 50}, **WIDE),
+    Case([300, 20], causal=False, options={"window": 70}, dim=20, value_dim=12),
+    Case([200], options={"softcap": 2.0}, **WIDE),
+]
+
+
+def check_kernels(device):
+    for case in CASES:
+        softmax, expected = Softmax(1.0, case.options.get("softcap")), case.expected()
+        for kernel in (k for k in KERNELS if k.supports(torch.device(device), torch.bfloat16, 64, softmax)):
+            for ulysses_size in (1, 2, 4):
+                found = attend(case, ulysses_size, torch.bfloat16, device=device, group={"kernel": kernel.name})
+                assert errors(found, expected).max() < 0.02, (kernel.name, case)
+    assert (
+        errors(attend(CASES[0], 2, torch.bfloat16, device=device, group={"fp8": True}), CASES[0].expected()).max()
+        < 0.08
+    )
+
+
+@devices
+def test_every_kernel_of_the_device_in_every_mode(device):
+    ranks.run(4, check_kernels, device)
+
+
+def check_dropout(device):
+    case = Case([48, 16], dim=64, value_dim=64)
+    kept = dropout_masks(case, 1, 1, lambda x: x.to(device, torch.bfloat16)).cpu()
+    torch.manual_seed(1)
+    found = attend(case, 1, torch.bfloat16, device=device, dropout_p=0.25)
+    assert errors(found, case.expected(kept.double() / 0.75)).max() < 0.02
+
+
+@devices
+def test_backward_uses_forwards_dropout_mask(device):
+    ranks.run(2, check_dropout, device)
+
+
+@devices
+def test_fp8_equals_rounding_by_hand(device):
+    x = (torch.randn(33, 5, 24) * torch.logspace(-6, 6, 33)[:, None, None]).bfloat16()[:, 1:4]
+    scale = 2 ** (x.double().abs().amax(-1, keepdim=True).log2().floor() - 7)
+    message, found = torch.empty(fp8.encoded_bytes(x.shape), dtype=torch.uint8, device=device), x.to(device) * 0
+    fp8.encode(x.to(device), message)
+    fp8.decode(message, found)
+    assert torch.equal(found.cpu().double(), (x / scale).to(torch.float8_e4m3fn).double() * scale)
+
+
+@pytest.mark.gpu
+def test_attention_never_waits_for_the_gpu():
+    layout = lit_cp.ContextParallelGroup().layout(900, causal=False, cu_seqlens=[0, 500, 501, 900])
+    q = torch.randn(1, 900, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        lit_cp.attention(q, q, q, layout, window=100).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert q.grad.isfinite().all()
+
+
+def fit_on_one_device(device, strategy):
+    """Each rank poses as a node with one device. NCCL refuses ranks that share a GPU, so gloo carries them."""
+
+    class OneDeviceEach(PoolEnvironment):
+        def local_rank(self):
+            return 0
+
+        def node_rank(self):
+            return dist.get_rank()
+
+    module, place = Module(), {"accelerator": device, "devices": 1, "num_nodes": dist.get_world_size()}
+    run = trainer(
+        strategy | {"save_distributed_checkpoint": False}, plugins=[OneDeviceEach()], precision="bf16-mixed", **place
+    )
+    run.fit(module, DataLoader(samples(form="packed"), 2))
+    run.save_checkpoint("whole.ckpt")
+    return torch.load("whole.ckpt", weights_only=False)["state_dict"]
+
+
+@devices
+@pytest.mark.parametrize("strategy", [{}, {"ulysses_size": 2, "activation_offload": True, "tile_size": 8}], ids=str)
+def test_ranks_that_share_a_device_train_through_trainer(device, strategy):
+    found = ranks.run(2, fit_on_one_device, device, strategy)[0]
+    assert relative_update_error(found, one_process(Module, samples(form="packed")), Module().state_dict()) < 0.05

@@ -1,0 +1,129 @@
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lit_cp
+from lit_cp.finetune.pretrained import byte_tokenizer
+from recipes import causal_block, dpo, video_diffusion
+from tests import ranks
+from tests.oracle import dense, visible_pairs
+from tests.training import Module, assert_same_weights, samples, tiny, trainer, weights
+
+ROOT = Path(__file__).parents[1]
+OWN = {"causal": (causal_block, causal_block.Transformer), "video": (video_diffusion, video_diffusion.VideoDiffusion)}
+
+
+def fit_recipe(name, strategy):
+    torch.manual_seed(0)
+    module, run = OWN[name][1](), trainer(strategy)
+    run.fit(module, OWN[name][0].batches(3))
+    return weights(module), name == "video" and run.predict(module, DataLoader(torch.ones(2, 75, 4), 2))
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("causal", {"tensor_parallel_size": 2}), ("video", "lit_cp_ulysses")])
+def test_own_block_recipes_match_one_process_with_dense_attention(monkeypatch, name, strategy):
+    found, sampled = zip(*ranks.run(4, fit_recipe, name, strategy))
+    monkeypatch.setattr(
+        lit_cp, "attention", lambda q, k, v, at: dense(q, k, v, visible_pairs(at.bounds, at.causal, None))[0]
+    )
+    torch.manual_seed(0)
+    module, alone = OWN[name][1](), lit_cp.ContextParallelGroup()
+    optimizer = module.configure_optimizers()
+    for batch in OWN[name][0].batches(3):
+        module.loss(batch, alone).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_weights(found, module.state_dict())
+    if name == "video":
+        torch.testing.assert_close(sampled[0][0], module.sample(torch.ones(2, 75, 4), alone))
+
+
+PAIRS = [{"prompt": "Is it so? " * n, "chosen": "Yes, it is.", "rejected": "No" * n} for n in (1, 3)]
+
+
+class DPOWithSGD(dpo.DPO):
+    losses = ()
+
+    def on_train_batch_end(self, output, *_):
+        self.losses += (output["loss"].item(),)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.model.parameters(), 0.05)
+
+
+def fit_dpo():
+    module, strategy = DPOWithSGD(tiny(vocab_size=257)), {"tensor_parallel_size": 2, "tile_size": 4}
+    trainer(strategy).fit(module, DataLoader(PAIRS * 3, 2, collate_fn=partial(dpo.collate, byte_tokenizer())))
+    return weights(module), module.losses
+
+
+def test_dpo_starts_at_ln_2_and_has_one_processs_gradients():
+    found, losses = zip(*ranks.run(4, fit_dpo))
+    module, batch = DPOWithSGD(tiny(vocab_size=257)), dpo.collate(byte_tokenizer(), PAIRS)
+    optimizer = module.configure_optimizers()
+
+    def log_probs(model):
+        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        return -torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none").sum(1)
+
+    for _ in range(3):
+        ratios = log_probs(module.model) - log_probs(module.reference)
+        torch.nn.functional.softplus(0.1 * (ratios[2:] - ratios[:2])).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[0][0] == pytest.approx(math.log(2), abs=1e-6) and losses[0][2] < losses[0][0]
+    assert_same_weights(found, module.state_dict())
+
+
+def run_script(folder, *command):
+    done = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.py")), ids=lambda path: path.stem)
+def test_recipe_runs_as_a_script(tmp_path, recipe):
+    tiny(vocab_size=257).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
+    arguments = ["model", "pairs.jsonl"] if recipe.stem == "dpo" else ["--steps=3"]
+    assert "loss" in run_script(tmp_path, recipe, "--devices=2", *arguments)
+
+
+@pytest.mark.slow
+def test_gpu_check_runs_at_toy_size(tmp_path):
+    printed = run_script(tmp_path, ROOT / "scripts" / "gpu-check", "--toy")
+    assert all(words in printed for words in ("passed", "torch's ring", "FP8 encode", "Estimated MB"))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def run_examples_as_a_launched_job(page):
+    names = {"module": Module(), "loader": DataLoader(samples(2))}  # what the pages take the reader to have
+    small = partial(L.Trainer, accelerator="cpu", max_epochs=1, enable_progress_bar=False)
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(torch.distributed.get_rank())),
+        mock.patch.object(L, "Trainer", small),
+    ):
+        blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+        for code in blocks:
+            exec(code, names)
+    return len(blocks)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_the_manuals_examples_run(page):
+    assert all(ranks.run(4, run_examples_as_a_launched_job, page))
