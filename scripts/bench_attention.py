@@ -1,7 +1,7 @@
 """Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
 
 Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns in every round, and each
-figure is the median over the rounds. On CPUs the bytes are those that crossed the loopback device.
+time is the best of its rounds, since other load only ever adds to it. On CPUs the bytes are those that crossed the loopback device.
 
     python scripts/bench_attention.py --links plain slow --chart docs/attention.png
 """
@@ -57,7 +57,7 @@ def measure(tokens: int, rounds: int, device_type: str) -> Results:
         ]
         passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
-        for _ in range(rounds + 1):
+        for _ in range(rounds * (1 if len(work.documents) == 1 and work.window is None else 2)):
             for name, run in passes.items():
                 dist.barrier()
                 before = loopback_bytes()
@@ -65,8 +65,8 @@ def measure(tokens: int, rounds: int, device_type: str) -> Results:
                 idle = name == "alone" and dist.get_rank() > 0
                 times[name].append(seconds(lambda: (idle or run(), dist.barrier()), device))  # noqa: B023
                 moved[name].append((loopback_bytes() - before) / 1e6)
-        alone = median(times.pop("alone")[1:])  # the first round warms up
-        results[work.name] = {name: (alone / ranks / median(times[name][1:]), median(moved[name])) for name in times}
+        alone = min(times.pop("alone"))
+        results[work.name] = {name: (alone / ranks / min(times[name]), median(moved[name])) for name in times}
     return results
 
 

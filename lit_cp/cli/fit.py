@@ -131,6 +131,7 @@ def build(arguments: list[str]) -> FitCLI:
 def main(arguments: list[str]) -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     cli = build(arguments)

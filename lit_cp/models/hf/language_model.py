@@ -141,7 +141,7 @@ class ShardedLanguageModel:
 
         def log_probs(targets: Tensor) -> Tensor:
             rows, values, _ = self._log_probs(call, targets)
-            return call.packing.gather(values.new_zeros(call.packing.tokens).index_copy(0, rows, values))
+            return call.packing.gather(values.new_zeros(call.packing.tokens).index_copy(0, rows, values), zero_is_exact=True)
 
         lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
         lazy["logits"] = self._later(logits, uses_weights=True)

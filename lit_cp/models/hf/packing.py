@@ -74,12 +74,12 @@ class Packing:
         """`[batch, width, ...]` to `[1, tokens + fillers, ...]`."""
         return x.flatten(0, 1).index_select(0, self._inputs)[None]
 
-    def gather(self, x: Tensor) -> Tensor:
+    def gather(self, x: Tensor, zero_is_exact: bool = False) -> Tensor:
         """`[tokens, ...]`, with or without fillers, to `[batch, width, ...]`, which holds zeros for padding."""
         whole = self.layout.gather(x[: self.tokens], dim=0)
         if self._slots is not None:
             whole = whole.new_zeros(self.kept.numel(), *x.shape[1:]).index_copy(0, self._slots, whole)
-            if whole.requires_grad:
+            if whole.requires_grad and not zero_is_exact:
                 whole.register_hook(self._refuse_gradient_at_padding)
         return whole.unflatten(0, self.shape)
 
