@@ -1,7 +1,8 @@
 """Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
 
 Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns in every round, and each
-time is the best of its rounds, since other load only ever adds to it. On CPUs the bytes are those that crossed the loopback device.
+time is the best of its rounds, since other load only ever adds to it.
+On CPUs the bytes are those that crossed the loopback device.
 
     python scripts/bench_attention.py --links plain slow --chart docs/attention.png
 """

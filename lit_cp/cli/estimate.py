@@ -93,9 +93,7 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
             ),
             f"{estimate.tokens_per_second:,.0f}",
         )
-    print(
-        f"Estimates, not measurements, for each of {given.devices} device(s) of {given.memory:g} GB, in {given.precision}:\n"
-    )
+    print(f"Estimates, not measurements, for {given.devices} device(s) of {given.memory:g} GB in {given.precision}:\n")
     Console(width=130).print(table)
 
 

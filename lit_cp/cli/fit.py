@@ -28,7 +28,7 @@ _NOISE = (
 class RunCheckpoint(ModelCheckpoint):
     """Also saves where training ends, whatever the schedule."""
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._last_global_step_saved != trainer.global_step and not trainer.fast_dev_run:
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
 
@@ -62,7 +62,7 @@ class FitCLI(LightningCLI):
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
-            help="A checkpoint to resume from, or 'last': the newest complete one in the run's folder, if there is any.",
+            help="A checkpoint to resume from, or 'last': the newest complete one in the run's folder, if any.",
         )
         parser.link_arguments("model.name", "data.tokenizer")
         parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
@@ -71,7 +71,7 @@ class FitCLI(LightningCLI):
         """Defaults that depend on other settings."""
         trainer, checkpoint = self.config.trainer, self.config.checkpoint
         on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
-        tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", 1))
+        tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
         if trainer.accelerator == "auto":
             trainer.accelerator = "cuda" if on_gpu else "cpu"
         if trainer.devices == "auto" and (tasks or not on_gpu):

@@ -33,9 +33,8 @@ def main(arguments: list[str]) -> None:
             sep="; ",
         )
     print(summary)
-    print(
-        f"Sequences of up to {options.seq_len:,} tokens are {summary.tokens / summary.sequences / options.seq_len:.1%} full."
-    )
+    fill = summary.tokens / summary.sequences / options.seq_len
+    print(f"Sequences of up to {options.seq_len:,} tokens are {fill:.1%} full.")
     print("\n     tokens  documents")
     for limit, count in sorted(summary.lengths.items()):
         print(f"{f'<= {limit:,}':>11}  {count:9,}  {'#' * -(-40 * count // max(summary.lengths.values()))}")

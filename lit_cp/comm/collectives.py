@@ -42,10 +42,8 @@ class _Arrive(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         count = len(grads) // ctx.group.size()
-        sends, shapes = (
-            {rank: flat[rank * count : (rank + 1) * count] for rank in range(ctx.group.size())}
-            for flat in (grads, ctx.shapes)
-        )
+        sends = {rank: grads[rank * count : (rank + 1) * count] for rank in range(ctx.group.size())}
+        shapes = {rank: ctx.shapes[rank * count : (rank + 1) * count] for rank in sends}
         returned = Exchange(ctx.group, sends, shapes, grads[0]).wait()
         return None, None, *(x for tensors in returned.values() for x in tensors)
 
@@ -106,7 +104,8 @@ def _start(
         or (scatter_dim - gather_dim) % x.ndim == 0
     ):
         raise ValueError(
-            f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must be two different dimensions of {tuple(x.shape)}."
+            f"scatter_dim={scatter_dim} and gather_dim={gather_dim} must be two different dimensions "
+            f"of {tuple(x.shape)}."
         )
     scatter_dim, gather_dim = scatter_dim % x.ndim, gather_dim % x.ndim
     group = getattr(group, "process_group", group or dist.group.WORLD)

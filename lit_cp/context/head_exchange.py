@@ -152,7 +152,7 @@ class HeadExchange:
 
     @property
     def _keeps_groups_whole(self) -> bool:
-        """Dividing a KV group over stages would make a ring fetch it again, and gains nothing where attention is light."""
+        """A ring would fetch a divided KV group once a stage, and light attention has nothing to hide."""
         plan = self.ring.plan
         return bool(plan.steps) or plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
 

@@ -40,9 +40,10 @@ class Summary:
     lengths: Counter[int] = field(default_factory=Counter)  # documents, by the next power of two
 
     def __str__(self) -> str:
+        dropped = self.kinds["dropped"]
         return (
-            f"{self.kinds.total() - self.kinds['dropped']:,} documents, {self.tokens:,} tokens ({self.labelled:,} labelled) "
-            f"in {self.sequences:,} sequences; {self.split:,} split, {self.cut:,} cut, {self.kinds['dropped']:,} dropped"
+            f"{self.kinds.total() - dropped:,} documents, {self.tokens:,} tokens ({self.labelled:,} labelled) "
+            f"in {self.sequences:,} sequences; {self.split:,} split, {self.cut:,} cut, {dropped:,} dropped"
         )
 
 

@@ -84,8 +84,8 @@ def _chat(place: str, messages: list[Any], tokenizer: Any) -> Example:
     with_marks = render([m | {"content": marked(m["content"])} if m["role"] == "assistant" else m for m in messages])
     if re.sub(f"[{_OPEN}{_CLOSE}]", "", with_marks) != text or with_marks.count(_OPEN) != with_marks.count(_CLOSE):
         raise DataError(
-            f"{place}: the model's chat template rewrites the assistant's replies, so they cannot be located. Give this "
-            "conversation as a prompt and a completion."
+            f"{place}: the model's chat template rewrites the assistant's replies, so they cannot be located. Give "
+            "this conversation as a prompt and a completion."
         )
     marks = [match.start() - before for before, match in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", with_marks))]
     return Example(text, "chat", tuple(zip(marks[::2], marks[1::2])))

@@ -35,6 +35,7 @@ class CausalLM(LightningModule):
 
     weight_loss_by_tokens = True
     model: Any
+    trainer: Any
 
     def __init__(
         self,

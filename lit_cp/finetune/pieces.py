@@ -66,7 +66,7 @@ def _learnt_tokens(example: Example, ids: list[int], offsets: Any, special: set[
     """Tokens that overlap a learnt span and, in a chat, the special token that closes the turn."""
     learnt, (starts, stops) = np.zeros(len(ids), bool), np.array(offsets).reshape(-1, 2).T
     for first_character, last_character in example.learnt:
-        first, stop = np.searchsorted(stops, first_character, "right"), np.searchsorted(starts, last_character)
+        first, stop = int(stops.searchsorted(first_character, "right")), int(starts.searchsorted(last_character))
         if example.kind == "chat":
             closer = next((i for i in range(stop, min(stop + 8, len(ids))) if ids[i] in special), None)
             if closer is not None and not example.text[last_character : starts[closer]].strip():

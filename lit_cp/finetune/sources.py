@@ -169,8 +169,8 @@ def _table(path: Path) -> Iterator[Record]:
             place = f"{path}, line {reader.line_num}"
             if len(row) != len(header):
                 raise DataError(
-                    f"{place}, has {len(row)} cell(s), but the header {header} has {len(header)}. Put the header first, "
-                    "separate cells with commas (tabs in a .tsv), and quote text that holds one."
+                    f"{place}, has {len(row)} cell(s), but the header {header} has {len(header)}. Put the header "
+                    "first, separate cells with commas (tabs in a .tsv), and quote text that holds one."
                 )
             yield Record(place, dict(zip(header, row)))
 

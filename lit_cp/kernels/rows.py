@@ -1,4 +1,4 @@
-"""Read and update the rows that a plan names, in a number of launches that does not depend on how many runs they have."""
+"""Read and update the rows that a plan names, with as few launches for many runs as for one."""
 
 import os
 import shutil

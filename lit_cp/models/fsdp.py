@@ -77,7 +77,7 @@ def _replicate_misfits(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Par
 
 def local_part(x: Tensor) -> Tensor:
     """This rank's shard, sharing memory with `x`."""
-    return x.detach().to_local() if isinstance(x, DTensor) else x.detach()
+    return detached.to_local() if isinstance(detached := x.detach(), DTensor) else detached
 
 
 def _require_all_replicas(parameters: set[nn.Parameter], mesh: Mesh) -> None:

@@ -54,6 +54,6 @@ def blocks(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(block for _, stack in outermost(module, is_stack) for block in stack))
 
 
-def parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
+def parameter_uses(module: nn.Module) -> Counter[Any]:
     """How many modules own each parameter: more than one where weights are tied."""
     return Counter(parameter for owner in module.modules() for parameter in owner.parameters(recurse=False))

@@ -37,7 +37,7 @@ class Options:
             require_size("tile_size", self.tile_size)
         if self.activation_checkpointing not in (True, False, "keep_attention"):
             raise ValueError(
-                f"activation_checkpointing must be True, False or 'keep_attention', not {self.activation_checkpointing!r}."
+                f"activation_checkpointing is {self.activation_checkpointing!r}; use True, False or 'keep_attention'."
             )
         require_kernel_name(self.kernel)
 

@@ -149,8 +149,8 @@ def _tensor_regions(module: nn.Module, models: list[Any], mesh: Mesh, options: O
     if not faults and not any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         if not any(model.tp_plan and set(model.tp_plan) != {"lm_head"} for model in models):
             raise ValueError(
-                f"tensor_parallel_size={ranks}, but {type(module).__name__} has no tp_plan for any layer, so its tensor "
-                "ranks would all do the same work. Declare a tp_plan, or set tensor_parallel_size=1."
+                f"tensor_parallel_size={ranks}, but {type(module).__name__} has no tp_plan for any layer, so its "
+                "tensor ranks would all do the same work. Declare a tp_plan, or set tensor_parallel_size=1."
             )
         _say(
             "The model's tp_plan shards no layer, so tensor ranks repeat each other's work. Use tensor_parallel_size=1."
@@ -165,7 +165,9 @@ def _tensor_regions(module: nn.Module, models: list[Any], mesh: Mesh, options: O
 def _compile_blocks(module: nn.Module, models: list[Any]) -> None:
     """Sharding a batch cannot be traced, so a torch.compile around a language model is applied to its blocks."""
     for outer in module.modules():
-        compiler = outer.__dict__.get("dynamo_ctx") or (outer.__dict__.get("_compiler_ctx") or {}).get("dynamo_ctx")
+        compiler: Any = outer.__dict__.get("dynamo_ctx") or (outer.__dict__.get("_compiler_ctx") or {}).get(
+            "dynamo_ctx"
+        )
         for model in set(models).intersection(outer.modules()) if compiler else ():
             for block in blocks(model):
                 block.forward = compiler(block.forward)

@@ -15,7 +15,9 @@ from lit_cp.models.options import Options
 
 
 def checkpoint_blocks(blocks: list[nn.Module], options: Options, device: torch.device) -> None:
-    policy = {"context_fn": keep_attention} if options.activation_checkpointing == "keep_attention" else {}
+    policy: dict[str, Any] = (
+        {"context_fn": keep_attention} if options.activation_checkpointing == "keep_attention" else {}
+    )
     offload = Offload(device) if options.activation_offload else None
 
     def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

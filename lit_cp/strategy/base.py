@@ -152,10 +152,11 @@ class ContextParallelBase:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
         environment, devices = self.cluster_environment, self.num_nodes * self.num_processes
         if isinstance(environment, SLURMEnvironment | TorchElasticEnvironment) and environment.world_size() != devices:
+            tasks = environment.world_size()
             nodes = int(os.environ.get("SLURM_NNODES") or os.environ.get("GROUP_WORLD_SIZE") or 1)
             raise ValueError(
-                f"The job has {environment.world_size()} task(s) on {nodes} node(s), but devices={self.num_processes} × "
-                f"num_nodes={self.num_nodes} is {devices}. Set devices={environment.world_size() // nodes} and "
+                f"The job has {tasks} task(s) on {nodes} node(s), but devices={self.num_processes} × "
+                f"num_nodes={self.num_nodes} is {devices}. Set devices={tasks // nodes} and "
                 f"num_nodes={nodes}, or change --ntasks-per-node (torchrun: --nproc-per-node) and --nodes."
             )
         degrees_for(self.options, devices)
@@ -188,7 +189,7 @@ class ContextParallelBase:
         chatty = self.group.ulysses_size * self.mesh.degrees.tensor
         if fresh and self.num_nodes > 1 and self.num_processes % chatty:
             rank_zero_warn(
-                f"A Ulysses or tensor group crosses nodes, which is slow: ulysses_size × tensor_parallel_size is {chatty}, "
+                f"A Ulysses or tensor group crosses nodes, which is slow: Ulysses × tensor size is {chatty}, "
                 f"and a node has {self.num_processes} device(s). Choose sizes whose product divides that number."
             )
         return done

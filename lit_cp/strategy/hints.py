@@ -13,8 +13,8 @@ def add_hint(error: BaseException, options: Options, where: str, timeout_seconds
         )
     elif isinstance(error, RuntimeError) and ("timed out" in text or "timeout" in text):
         error.add_note(
-            f"lit_cp: a collective timed out after {timeout_seconds:g} s {where}; the traceback shows which. A rank that "
-            "does not report this is stuck, or skipped the call. If it is merely slow, raise the strategy's timeout."
+            f"lit_cp: a collective timed out after {timeout_seconds:g} s {where}; the traceback shows which. A rank "
+            "that does not report this is stuck or skipped the call. If it is only slow, raise the strategy's timeout."
         )
     elif isinstance(error, RuntimeError) and ("by peer" in text or "broken pipe" in text):
         error.add_note(f"lit_cp: another rank died while this one was {where}. Its own output gives the cause.")

@@ -45,6 +45,7 @@ class Position:
 class ResumableEpochLoop(_TrainingEpochLoop):
     """Swapped in for Lightning's training epoch loop."""
 
+    batch_progress: Any
     resume_at: Position | None = None
     opening_random: dict[str, Any] | None = None  # noted as Lightning makes a loader, just before it opens it
     _epoch_random: list[dict[str, Any]]
@@ -129,9 +130,10 @@ class ResumableEpochLoop(_TrainingEpochLoop):
         if position.loaders is not None:
             self._open_loaders_at(position.loaders, self.trainer.fit_loop._data_fetcher)
         if position.owed == "end of epoch":
-            self.trainer.fit_loop.epoch_progress.current.processed -= 1
+            epochs: Any = self.trainer.fit_loop.epoch_progress.current
+            epochs.processed -= 1
             self.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            self.trainer.fit_loop.epoch_progress.current.processed += 1
+            epochs.processed += 1
         self._set_random_state(position.random)
 
     def _move_to(self, position: Position, fetcher: Any) -> None:
@@ -177,7 +179,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
 
     def _after_epoch(self, position: Position) -> Position:
         """Lightning also ends an epoch that max_steps cut short. That one is resumed from inside."""
-        epochs = self.trainer.fit_loop.epoch_progress.total
+        epochs: Any = self.trainer.fit_loop.epoch_progress.total
         if self.trainer.current_epoch == position.epoch or not position.is_last_batch:
             return position
         owed: Owed = "end of epoch" if epochs.completed < epochs.processed else "nothing"
@@ -258,7 +260,7 @@ class ResumingConnector(_CheckpointConnector):
         return found and str(found)
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        """Ranks looked for the checkpoint on their own, and a network file system may have shown them different ones."""
+        """Each rank looked for the checkpoint itself, and a network file system may show them different ones."""
         super().resume_start(self.trainer.strategy.broadcast(checkpoint_path), weights_only)
 
     def restore_loops(self) -> None:
@@ -269,7 +271,7 @@ class ResumingConnector(_CheckpointConnector):
             loop.restore(state)
 
     def _run_folders(self) -> list[Path]:
-        """Where this Trainer's checkpoints go. The working directory may hold other runs, so it is not searched whole."""
+        """Where this Trainer's checkpoints go. The working directory may hold other runs, so it is left out."""
         trainer, root = self.trainer, Path(self.trainer.default_root_dir)
         named = [
             Path(folder) for callback in trainer.checkpoint_callbacks if (folder := getattr(callback, "dirpath", None))

@@ -267,6 +267,6 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         return self.trainer.fit_loop.epoch_loop  # type: ignore[return-value]
 
     def _whereabouts(self, with_batch: bool = False) -> str:
-        stage = self.trainer.state.stage
-        place = f"{stage.value if stage else 'set-up'} at epoch {self.trainer.current_epoch}, step {self.trainer.global_step}"
+        stage = self.trainer.state.stage.value if self.trainer.state.stage else "set-up"
+        place = f"{stage} at epoch {self.trainer.current_epoch}, step {self.trainer.global_step}"
         return f"{place}, batch {self._loop.batch_progress.current.ready}" if with_batch else place

@@ -62,7 +62,9 @@ def test_stages_in_any_order_count_each_sample_once(strategy, data):
     assert before[0] == pytest.approx({"loss": plain.loss(batch).item(), "tokens": 8 * 37, "rows": 8, "gathered": 2})
     assert after[0]["loss"] < before[0]["loss"] and after[0]["tokens"] == 8 * 37
     order = [0, 1, 2] if data == 1 else [0, 2, 1]
-    torch.testing.assert_close(torch.cat(sum(predicted, [])), plain.model(**batch).logits[order])
+    torch.testing.assert_close(
+        torch.cat([logits for mine in predicted for logits in mine]), plain.model(**batch).logits[order]
+    )
 
 
 class Stream(IterableDataset):
@@ -165,7 +167,7 @@ class Careless(Module):
 
 def check_mistakes():
     module, loader = Careless(), DataLoader(samples(form="right"))
-    for module.mistake in ("on_train_batch_end", "activation_checkpointing=True", "padded positions"):  # noqa: B020
+    for module.mistake in ("on_train_batch_end", "activation_checkpointing=True", "padded positions"):
         with pytest.raises((ValueError, RuntimeError), match=module.mistake):
             trainer().fit(module, DataLoader(samples(form="right"), 2))
     module.mistake, before = None, weights(module)

@@ -158,10 +158,10 @@ def _attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options:
 def _likely_cause(model: Any) -> str | None:
     kinds = sorted({type(module).__name__ for module in model.modules() if _MIXERS.search(type(module).__name__)})
     if kinds := [kind for kind in kinds if not re.search("Norm|Model|For[A-Z]|MLP|Block|Layer$", kind)]:
-        return f"its recurrent, convolutional or linear-attention layers ({', '.join(kinds[:3])}) mix tokens outside attention"
-    if getattr(model.config, "alibi", False) or any("alibi" in name for name in dir(type(model.base_model))):
-        if getattr(model.config, "alibi", True):
-            return "it adds an ALiBi bias to attention"
+        names = ", ".join(kinds[:3])
+        return f"its recurrent, convolutional or linear-attention layers ({names}) mix tokens outside attention"
+    if getattr(model.config, "alibi", any("alibi" in name for name in dir(type(model.base_model)))):
+        return "it adds an ALiBi bias to attention"
     if not model._can_set_attn_implementation():
         return "its attention does not go through transformers' attention interface"
     return None

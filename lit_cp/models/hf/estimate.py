@@ -79,7 +79,7 @@ class Estimator:
         # FSDP holds the root, the block in use, the next one, and the last one's gradients. The root's own are reduced
         # last, through a second copy, once the activations are gone.
         working = gathered * (root + 3 * largest) + stored * largest
-        peak = working + max(activations.peak, (gathered + stored) * root)
+        peak: float = working + max(activations.peak, (gathered + stored) * root)
         host = activations.offloaded + state * options.cpu_offload
         peak += state * (not options.cpu_offload) + host * (machine.device_type == "cpu")
 

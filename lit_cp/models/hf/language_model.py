@@ -141,7 +141,9 @@ class ShardedLanguageModel:
 
         def log_probs(targets: Tensor) -> Tensor:
             rows, values, _ = self._log_probs(call, targets)
-            return call.packing.gather(values.new_zeros(call.packing.tokens).index_copy(0, rows, values), zero_is_exact=True)
+            return call.packing.gather(
+                values.new_zeros(call.packing.tokens).index_copy(0, rows, values), zero_is_exact=True
+            )
 
         lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
         lazy["logits"] = self._later(logits, uses_weights=True)
@@ -266,7 +268,7 @@ def use_attention(model: Any, implementation: str) -> None:
 
 def _names_in_forward(model: Any) -> set[str]:
     """The names that the model's forward, and those that it overrides, refer to."""
-    forwards = (inspect.unwrap(kind.forward) for kind in type(model).__mro__ if "forward" in kind.__dict__)
+    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in kind.__dict__)
     return {name for forward in forwards for name in forward.__code__.co_names}
 
 

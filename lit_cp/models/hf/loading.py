@@ -46,7 +46,7 @@ def load_shards(model: Any, wanted: set[str]) -> None:
     parameters. So it fills a plain twin, from which the values are copied.
     """
     files, _ = _get_resolved_checkpoint_files(model.name_or_path, None, None, None, None, False)
-    kind = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
+    kind: Any = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     with torch.device("meta"):

@@ -67,11 +67,11 @@ def stand_in(model: Any) -> Any:
     return copy.eval()
 
 
-def _structure(module: Any, copies: dict[nn.Module, nn.Module], keep_hooks: bool) -> Any:
+def _structure(module: Any, copies: dict[nn.Module, Any], keep_hooks: bool) -> Any:
     """New modules around the same tensors."""
     module = module.__dict__["_modules"].get("_orig_mod", module)  # without torch.compile
     if module not in copies:
-        kind = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+        kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
         copy = copies[module] = object.__new__(kind)
         for name, value in module.__dict__.items():
             if isinstance(value, MethodType) and value.__self__ is module:
@@ -99,9 +99,11 @@ def _drop_repeated_layers(model: Any) -> None:
 
 
 def _kind(layer: nn.Module) -> list[object]:
+    def flags(part: nn.Module) -> list[str]:
+        return [key for key, value in vars(part).items() if value is True and key[0] != "_"]
+
     return [
-        (name, type(part), "forward" in part.__dict__, len(part._forward_hooks), len(part._forward_pre_hooks))
-        + tuple((key, value) for key, value in part.__dict__.items() if isinstance(value, bool) and key[0] != "_")
+        (name, type(part), "forward" in vars(part), len(part._forward_hooks), len(part._forward_pre_hooks), flags(part))
         for name, part in layer.named_modules()
     ]
 

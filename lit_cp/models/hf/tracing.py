@@ -93,8 +93,8 @@ def trace(
 
 
 def _make_fake(model: nn.Module) -> None:
-    mode, made = FakeTensorMode(allow_non_fake_inputs=True), {}
-    with mode:
+    made: dict[Tensor, Any] = {}
+    with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
             for table in (module._parameters, module._buffers):
                 for name, real in table.items():
