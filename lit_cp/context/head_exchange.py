@@ -104,8 +104,11 @@ class HeadExchange:
         like, fp8 = inputs[0][0], self.ring.fp8 and is_forward
 
         def start(sends: dict[int, list[Tensor]], targets: dict[int, list[Tensor]], add: bool) -> Callable[[], None]:
+            own = zip(targets.pop(self.ring.rank), sends.pop(self.ring.rank))
             shapes = {rank: [x.shape for x in tensors] for rank, tensors in targets.items()}
             exchange = Exchange(self.ring.group, sends, shapes, like, fp8)
+            for target, x in own:  # this rank's own part needs no message
+                (target.add_ if add else target.copy_)(x)
             return lambda: exchange.wait_into(targets, add)
 
         stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, self._keeps_groups_whole)

@@ -1,6 +1,7 @@
 """Estimate a job's peak memory, traffic and step time from a config, and search for the settings that fit."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -56,6 +57,7 @@ class Estimator:
         self.config, self.hardware, self.precision = config.get_text_config(), hardware, precision
         self.heads = self.config.num_attention_heads
         self.kv_heads = getattr(self.config, "num_key_value_heads", None) or self.heads
+        self._per_node = min(hardware.devices, hardware.devices_per_node)
         self._slice = cache(lambda ranks: tensor_slice(config, ranks))
         self._trace = cache(lambda options, *sizes: trace(self._slice(options.tensor_parallel_size), options, *sizes))
 
@@ -107,29 +109,43 @@ class Estimator:
     def load(self, estimate: Estimate) -> float:
         """The fuller of device and host, as a share of what may be used."""
         machine = self.hardware
-        ranks_per_node = min(machine.devices, machine.devices_per_node)
-        return max(estimate.peak / machine.memory, estimate.host * ranks_per_node / machine.host_memory) / USABLE
+        return max(estimate.peak / machine.memory, estimate.host * self._per_node / machine.host_memory) / USABLE
 
     def fitting(self, base: Options, seq_len: int) -> list[Estimate]:
         """For each choice of degrees, the first rung that fits. Fastest first."""
-        found = []
-        for degrees in self._degrees(base, all_contexts=True):
-            if self.load(self.estimate(replace(degrees, **LADDER[-1]), seq_len)) <= 1:
-                rungs = (self.estimate(replace(degrees, **rung), seq_len) for rung in LADDER)
-                found.append(next(estimate for estimate in rungs if self.load(estimate) <= 1))
-        return sorted(found, key=lambda estimate: -estimate.tokens_per_second)
+
+        def with_tensor(tensor: int) -> Iterator[Estimate]:
+            for context in reversed(divisors(self.hardware.devices // tensor)):
+                rungs = (self.estimate(self._options(base, context, tensor, rung), seq_len) for rung in LADDER)
+                if (found := next((estimate for estimate in rungs if self.load(estimate) <= 1), None)) is None:
+                    return  # a smaller context size would fit even less
+                yield found
+
+        return self._search(with_tensor, lambda estimate: (estimate.tokens_per_second,))
 
     def longest(self, base: Options) -> list[Estimate]:
-        """With every device on one sequence, the longest for each tensor size and rung. Longest first."""
-        choices = (replace(degrees, **rung) for degrees in self._degrees(base, all_contexts=False) for rung in LADDER)
-        return sorted(
-            filter(None, map(self._longest, choices)), key=lambda estimate: (-estimate.seq_len, estimate.seconds)
-        )
+        """With every device on one sequence, the longest for each rung. Longest first."""
+
+        def with_tensor(tensor: int) -> Iterator[Estimate]:
+            choices = (self._options(base, self.hardware.devices // tensor, tensor, rung) for rung in LADDER)
+            return filter(None, map(self._longest, choices))
+
+        return self._search(with_tensor, lambda estimate: (estimate.seq_len, estimate.tokens_per_second))
+
+    def _search(self, with_tensor: Callable[[int], Iterator[Estimate]], merit: Callable[..., Any]) -> list[Estimate]:
+        """Tries larger tensor sizes only while they help, since each trace takes about a second."""
+        has_plan = "colwise" in (self.config.base_model_tp_plan or {}).values()
+        found: list[Estimate] = []
+        for tensor in divisors(math.gcd(self._per_node, self.heads, self.kv_heads)) if has_plan else [1]:
+            found = sorted([*found, *with_tensor(tensor)], key=merit, reverse=True)
+            if found and found[0].options.tensor_parallel_size < tensor:
+                break
+        return found
 
     def _longest(self, options: Options) -> Estimate | None:
         """Memory is convex in length, so secants drawn from above close in on the limit."""
         unit = 1024 * int(options.context_parallel_size)
-        far, near = (self.estimate(options, unit * units) for units in (2048, 1024))
+        far, near = (self.estimate(options, unit * units) for units in (512, 256))
         while self.load(near) <= 1 and far.seq_len < 2**31:  # a small model: start further out
             far, near = self.estimate(options, far.seq_len * 4), self.estimate(options, near.seq_len * 4)
         while self.load(near) > 1:
@@ -140,17 +156,9 @@ class Estimator:
             far, near = near, self.estimate(options, units * unit)
         return near
 
-    def _degrees(self, base: Options, all_contexts: bool) -> Iterator[Options]:
-        machine = self.hardware
-        per_node = min(machine.devices, machine.devices_per_node)
-        has_plan = "colwise" in (self.config.base_model_tp_plan or {}).values()
-        for tensor in divisors(per_node) if has_plan else [1]:
-            if self.heads % tensor == self.kv_heads % tensor == 0:
-                for context in divisors(machine.devices // tensor)[0 if all_contexts else -1 :]:
-                    ulysses = choose_ulysses(self.heads // tensor, self.kv_heads // tensor, context, per_node // tensor)
-                    yield replace(
-                        base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses
-                    )
+    def _options(self, base: Options, context: int, tensor: int, rung: dict[str, Any]) -> Options:
+        ulysses = choose_ulysses(self.heads // tensor, self.kv_heads // tensor, context, self._per_node // tensor)
+        return replace(base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses, **rung)
 
     def _active(self, model: Any) -> float:
         """Parameters that a token is multiplied by."""
