@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork
 CONTEXT.set_forkserver_preload(["tests.preload"])
 _workers = []
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.batches import fingerprint, require_same_batch
 from lit_cp.models.mesh import Mesh
+from lit_cp.strategy.signals import outlast_sigterm
 
 
 class PeerDataConnector(_DataConnector):
@@ -46,6 +47,11 @@ def seed_workers_alike(loader: Any, mesh: Mesh) -> None:
     """`seed_everything(workers=True)` would seed workers by global rank, and so differently on peers."""
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", True) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=dist.get_rank(mesh.data))
+
+
+def protect_workers(loader: Any) -> None:
+    if getattr(loader, "num_workers", 0) and getattr(loader.worker_init_fn, "func", None) is not outlast_sigterm:
+        loader.worker_init_fn = partial(outlast_sigterm, loader.worker_init_fn)
 
 
 def warn_if_repeated(batch: Any, mesh: Mesh) -> None:

@@ -6,7 +6,7 @@ This module imports nothing slow, since it has to be listening while torch loads
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,21 @@ def listening(numbers: Iterable[int]) -> Iterator[None]:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
         received.difference_update(previous)
+
+
+def outlast_sigterm(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """For a DataLoader's workers. A job's SIGTERM reaches them too, and their death would stop it before it saves."""
+
+    def obey_the_parent_alone() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_the_parent_alone, daemon=True).start()
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
 
 
 def _listen(number: int) -> Any:

@@ -112,6 +112,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
 
     def process_dataloader(self, dataloader: Any) -> Any:
         loaders.seed_workers_alike(dataloader, self.mesh)
+        loaders.protect_workers(dataloader)
         if self.trainer.state.fn == TrainerFn.FITTING and self.trainer.fit_loop._combined_loader is None:
             self._loop.opening_random = self._loop.random_state([dataloader])
         return dataloader

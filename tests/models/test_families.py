@@ -131,6 +131,15 @@ def test_a_plan_that_omits_a_gradient_sum_is_not_followed():
     assert "gradient would be wrong" in faults[True] and faults[False] is None
 
 
+def test_a_region_is_checked_in_every_layer_that_differs():
+    """Only the first MLP compares its columns with each other."""
+    sizes = {"intermediate_size": [48, 48], "vocab_size_per_layer_input": 64, "num_kv_shared_layers": 0}
+    model = tiny("gemma3n_text", activation_sparsity_pattern=[0.9, 0.0], **sizes)
+    assert [fault for kind, fault in find_tensor_faults(model, 2).items() if ".mlp" in kind] == [
+        "its heads depend on each other"
+    ]
+
+
 def with_a_token_shift():
     model = tiny()
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out + 0.01 * out.roll(1, 1))

@@ -1,10 +1,12 @@
 """Checkpoints are all or nothing, and a resumed run is the undisturbed run, bit for bit."""
 
 import json
+import multiprocessing
 import os
 import random
 import resource
 import signal
+import subprocess
 import time
 from functools import partial
 
@@ -139,6 +141,25 @@ def check_signal(folder, number, batch, strategy):
 )
 def test_a_signal_to_one_rank_saves_once_exits_and_resumes_exactly(tmp_path, number, batch, strategy):
     ranks.run(2, check_signal, tmp_path, number, batch, strategy)
+
+
+class TerminateEveryProcess(L.Callback):
+    def on_train_batch_start(self, run, module, batch, index):
+        if index == 1:
+            processes = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", *map(str, processes)], check=True)
+            time.sleep(0.5)
+
+
+def check_workers(folder):
+    loader = DataLoader(samples(), num_workers=1, multiprocessing_context="fork")
+    with pytest.raises(SystemExit):
+        trainer(callbacks=[TerminateEveryProcess()], default_root_dir=folder).fit(Module(), loader)
+
+
+def test_a_sigterm_that_reaches_loader_workers_too_still_saves(tmp_path):
+    ranks.run(1, check_workers, tmp_path)
+    assert checkpoint_files.manifest(checkpoint_files.newest([tmp_path]))["step"] == 2
 
 
 def state_after(folder, strategy, steps):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, quietly, relative_error
-from lit_cp.models.hf.stand_in import stand_in
+from lit_cp.models.hf.stand_in import anatomy, stand_in
 from lit_cp.models.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, hf_regions, local_columns, obstacle
 
 
@@ -20,14 +20,10 @@ def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
     with quietly(), torch.enable_grad():
         copy = stand_in(model)
         faults: dict[str, str | None] = {}
-        for region in {_anatomy(region): region for region in hf_regions(copy)}.values():
+        # Layers of one kind may still differ, as when only some have attention sinks or a sparse activation.
+        for region in {(region.kind, anatomy(region.module)): region for region in hf_regions(copy)}.values():
             faults[region.kind] = faults.get(region.kind) or obstacle(region, ranks) or _fault(copy, region, ranks)
         return faults
-
-
-def _anatomy(region: Region) -> tuple[object, ...]:
-    """Layers of one kind may still differ, as when only some have attention sinks."""
-    return region.kind, *((name, parameter.shape) for name, parameter in region.module.named_parameters())
 
 
 def _fault(model: Any, region: Region, ranks: int) -> str | None:

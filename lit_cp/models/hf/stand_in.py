@@ -4,6 +4,7 @@ Random weights need no checkpoint, and leave no layer hidden behind a zero initi
 """
 
 import math
+import re
 from types import MethodType
 from typing import Any
 
@@ -92,20 +93,24 @@ def _drop_repeated_layers(model: Any) -> None:
     if sum(parameter.numel() for parameter in model.parameters()) < 2e7:
         return  # small enough to be checked whole
     for _, stack in outermost(model, is_stack):
-        kinds = [(*layer_types[index : index + 1], *_kind(layer)) for index, layer in enumerate(stack)]
+        kinds = [(*layer_types[index : index + 1], *anatomy(layer)) for index, layer in enumerate(stack)]
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
         if len(kinds) == len(layer_types):
             config.layer_types = layer_types[: len(stack)]
 
 
-def _kind(layer: nn.Module) -> list[object]:
-    def flags(part: nn.Module) -> list[str]:
-        return [key for key, value in vars(part).items() if value is True and key[0] != "_"]
+def anatomy(module: nn.Module) -> tuple[object, ...]:
+    """Equal for two layers that differ only in their weights' values and their index."""
 
-    return [
-        (name, type(part), "forward" in vars(part), len(part._forward_hooks), len(part._forward_pre_hooks), flags(part))
-        for name, part in layer.named_modules()
-    ]
+    def settings(part: nn.Module) -> list[tuple[str, object]]:
+        plain = ((key, value) for key, value in vars(part).items() if isinstance(value, int | float | str | None))
+        return [(key, value) for key, value in plain if not re.search("^_|idx|index|layer_(id|num)", key)]
+
+    def patches(part: nn.Module) -> tuple[int, ...]:
+        return "forward" in vars(part), len(part._forward_hooks), len(part._forward_pre_hooks)
+
+    parts = ((name, type(part), patches(part), *settings(part)) for name, part in module.named_modules())
+    return *parts, *((name, parameter.shape) for name, parameter in module.named_parameters())
 
 
 def _shrink_vocabulary(module: Any, vocabulary: int) -> None:

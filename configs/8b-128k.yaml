@@ -1,0 +1,19 @@
+# Llama 3.1 8B at 128K tokens on 8 H100s. NOT YET RUN: it is sized by
+#   lit-cp estimate MODEL --devices 8 --seq-len 131072 --gather-bf16
+# which puts the peak at 46 GB a card. Add --data.path.
+model:
+  name: meta-llama/Llama-3.1-8B
+data:
+  seq_len: 131072
+trainer:
+  devices: 8
+  num_nodes: 1
+  precision: bf16-mixed
+  default_root_dir: runs/8b-128k
+  strategy:
+    class_path: lit_cp.ContextParallelStrategy
+    init_args:
+      context_parallel_size: 8
+      ulysses_size: 8
+      activation_checkpointing: keep_attention
+      gather_bf16: true
