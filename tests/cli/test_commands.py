@@ -35,14 +35,8 @@ def text(tmp_path):
 
 
 def loss_on_text(folder, model=None):
-    ids = torch.tensor(
-        [
-            [
-                *(tokenizer := transformers.AutoTokenizer.from_pretrained(folder))(TEXT.rstrip()).input_ids,
-                tokenizer.eos_token_id,
-            ]
-        ]
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([[*tokenizer(TEXT.rstrip()).input_ids, tokenizer.eos_token_id]])
     model = model or transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return model(input_ids=ids, labels=ids).loss.item()
 
