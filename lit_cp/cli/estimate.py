@@ -87,10 +87,8 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
             f"{estimate.seq_len:,}",
             *map(str, (given.devices // context // tensor, context // ulysses, ulysses, tensor)),
             ", ".join(used) or "-",
-            *(
-                f"{value:,.1f}"
-                for value in (estimate.peak / GB, estimate.host / GB, estimate.sent / GB, estimate.seconds)
-            ),
+            *(f"{size / GB:,.1f}" for size in (estimate.peak, estimate.host, estimate.sent)),
+            f"{estimate.seconds:,.2f}",
             f"{estimate.tokens_per_second:,.0f}",
         )
     print(f"Estimates, not measurements, for {given.devices} device(s) of {given.memory:g} GB in {given.precision}:\n")

@@ -155,9 +155,12 @@ class HeadExchange:
 
     @property
     def _keeps_groups_whole(self) -> bool:
-        """A ring would fetch a divided KV group once a stage, and light attention has nothing to hide."""
-        plan = self.ring.plan
-        return bool(plan.steps) or plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
+        """A ring would fetch a divided KV group once a stage, and light attention has nothing to hide.
+
+        All ranks must answer alike, so the plan is consulted only in a ring of one, where they share it.
+        """
+        has_ring = self.ring.group.size() > self.ring.stride
+        return has_ring or self.ring.plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
 
     @property
     def _index(self) -> int:

@@ -46,6 +46,15 @@ def test_fewer_tokens_or_heads_than_ranks_and_groups_that_ranks_divide():
     ranks.run(8, check_every_split, Case([1]), Case([3], heads=1, kv_heads=1), Case([40], heads=28, kv_heads=4))
 
 
+def check_documents_on_either_side_of_the_staging_limit():
+    with mock.patch.object(heads, "KEYS_WORTH_STAGING", 50.25):
+        assert_exact(attend(Case([100, 99], heads=8), 2), Case([100, 99], heads=8).expected())
+
+
+def test_ring_ranks_with_unlike_whole_documents_make_the_same_exchanges():
+    ranks.run(4, check_documents_on_either_side_of_the_staging_limit)
+
+
 def test_sequences_longer_than_a_kernel_tile():
     windows = [Case([1300], heads=2, kv_heads=1, causal=causal, options={"window": 300}) for causal in (True, False)]
     ranks.run(2, check_every_split, *windows, replace(windows[1], options={"window": 400, "softcap": 3.0}))

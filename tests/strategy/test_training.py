@@ -274,8 +274,15 @@ class SelfConfigured(Module):
             fully_shard(self.model.model.layers[0], mesh=self.device_mesh["data_parallel"])
 
 
-def test_a_modules_own_configure_model():
-    assert_trains_like_one_process(4, SelfConfigured, tensor_parallel_size=2)
+class SelfSharded(Module):
+    def configure_model(self):
+        for part in (*self.model.model.layers, self.model.model, self.model.lm_head, self.model):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+@pytest.mark.parametrize("make", [SelfConfigured, SelfSharded])
+def test_a_modules_own_configure_model(make):
+    assert_trains_like_one_process(4, make, samples(form="few labels"), tensor_parallel_size=2, tile_size=2)
 
 
 def check_bad_plans():

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -81,6 +82,8 @@ class ShardedLanguageModel:
         self.flash_rules = "flash" in str(model.config._attn_implementation)
         self.backbones = backbones(model)
         self._in_blocks = {part for block in blocks(model) for part in block.modules()}
+        # The user's own FSDP units outside the layers must see real outputs, and be called once.
+        self._is_lazy = not any(isinstance(m, FSDPModule) and m not in self._in_blocks for m in model.modules())
         use_attention(model, IMPLEMENTATION)
         for backbone in self.backbones:
             wrap_forward(backbone, torch.compiler.disable(self._backbone))
@@ -118,6 +121,7 @@ class ShardedLanguageModel:
             routers = {name: lazy[name] for name in local if name == "router_logits"}
             return ShardedOutput(type(local), {"last_hidden_state": local.last_hidden_state[:, :1].detach()}, routers)
         output = ShardedOutput(type(local), {}, lazy)
+        output = output if self._is_lazy else output.gathered()
         return output if wants_dict else output.to_tuple()
 
     def _head(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +132,7 @@ class ShardedLanguageModel:
         is_stock = (
             type(self.model).forward.__module__.startswith("transformers.") and self.model.loss_function == self._loss
         )
-        call = _HeadCall(forward, whole=keeps_some or not is_stock, adapters=self._head_adapters())
+        call = _HeadCall(forward, whole=keeps_some or not (is_stock and self._is_lazy), adapters=self._head_adapters())
         with _holding(_HEAD, call):
             output = forward(**inputs, return_dict=True)
         if call.whole:
