@@ -12,7 +12,9 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer import trainer as trainer_module
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.compile import _verify_strategy_supports_compile
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
@@ -42,10 +44,11 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
 
     def _configure_launcher(self) -> None:
         self._check_launch()
+        vars(trainer_module)["_verify_strategy_supports_compile"] = _allow_compiled_modules
         self._launcher = preemption.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     def adapt(self, trainer: Any) -> None:
-        """Every change that lit_cp makes to the Trainer's private parts."""
+        """The changes that lit_cp makes to a Trainer's private parts."""
         self.trainer = trainer
         trainer.fit_loop.epoch_loop.__class__ = ResumableEpochLoop
         trainer._checkpoint_connector.__class__ = ResumingConnector
@@ -271,3 +274,9 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         stage = self.trainer.state.stage.value if self.trainer.state.stage else "set-up"
         place = f"{stage} at epoch {self.trainer.current_epoch}, step {self.trainer.global_step}"
         return f"{place}, batch {self._loop.batch_progress.current.ready}" if with_batch else place
+
+
+def _allow_compiled_modules(module: Any, strategy: Any) -> None:
+    """Lightning checks a compiled module against a fixed list of strategies, before any of them can speak."""
+    if not isinstance(strategy, ContextParallelStrategy):
+        _verify_strategy_supports_compile(module, strategy)

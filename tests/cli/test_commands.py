@@ -142,6 +142,7 @@ def test_check_needs_only_a_config(tmp_path):
     assert status == 1 and "mamba" in printed and "recurrent" in printed
 
 
+@pytest.mark.slow
 def test_estimate_prints_a_config_that_fits_and_parses(tmp_path):
     transformers.LlamaConfig(num_key_value_heads=1, num_hidden_layers=8).save_pretrained(tmp_path)
     printed, _ = call("estimate", tmp_path, "--devices=2")
