@@ -1,6 +1,8 @@
 """What an attention kernel must do. Tensors are `[tokens, heads, head_dim]`; `lse` is `[tokens, heads]`."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -35,8 +37,12 @@ class Kernel(ABC):
     def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool: ...
 
     def suits(self, call: Call, q: Tensor) -> bool:
-        """Whether to use this kernel for a call whose options it supports."""
+        """Whether to use this kernel for a call whose options it supports. `q` has all the rank's rows."""
         return True
+
+    def pieces(self, call: Call, q: Tensor) -> Iterable[Call]:
+        """The calls that `forward` and `backward` are given in this one's place. Their results are merged."""
+        return (call,)
 
     @abstractmethod
     def forward(self, call: Call, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -54,13 +60,13 @@ class FusedKernel(Kernel):
 
     def forward(self, call: Call, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = self.fused_forward(call, softmax, *self._padded(q, k, v))
-        return out[..., : v.shape[-1]], lse
+        return _unpadded(out, v), lse
 
     def backward(
         self, call: Call, softmax: Softmax, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> Gradients:
         dq, dk, dv = self.fused_backward(call, softmax, *self._padded(dout, q, k, v, out), lse)
-        return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]]
+        return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v)
 
     @abstractmethod
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -75,11 +81,15 @@ class FusedKernel(Kernel):
         def fit(x: Tensor) -> Tensor:
             if x.shape[-1] != size:
                 x = F.pad(x, (0, size - x.shape[-1]))
-            offsets = (x.stride(0), x.stride(1), x.storage_offset())
-            aligned = x.stride(2) == 1 and all(offset % self.multiple == 0 for offset in offsets)
+            *outer, inner = x.stride()
+            aligned = inner == 1 and math.gcd(*outer, x.storage_offset()) % self.multiple == 0
             return x if aligned else x.clone(memory_format=torch.contiguous_format)
 
         return [fit(x) for x in tensors]
+
+
+def _unpadded(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape[-1] == like.shape[-1] else x[..., : like.shape[-1]]
 
 
 def is_half_on_cuda(device: torch.device, dtype: torch.dtype, generations: range = range(8, 99)) -> bool:

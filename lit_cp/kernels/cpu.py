@@ -1,14 +1,23 @@
 """torch's fused CPU kernel. It takes one segment at a time, and a mask in place of a window."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import FusedKernel, Gradients, Softmax, accumulation_dtype
-from lit_cp.kernels.tiles import cut, hidden_pairs, query_tiles
-from lit_cp.plan.mask import CAUSAL, FULL
-from lit_cp.plan.schedule import Call
+from lit_cp.kernels.base import FusedKernel, Gradients, Softmax
+from lit_cp.kernels.tiles import hidden_pairs
+from lit_cp.plan.mask import CAUSAL, FULL, Segment, Window, cover
+from lit_cp.plan.schedule import Call, Rows
+
+# Halving a masked tile saves some of its hidden pairs and adds calls. On one thread the two are even when
+# queries² × heads × head_dim is about this.
+_BREAK_EVEN = 2**23
+_BLOCK = 32  # the kernel takes this many queries at a time, or a multiple
+_WIDEST_MASK = 1024  # keys, beside the two slanted edges
 
 
 class CpuKernel(FusedKernel):
@@ -18,63 +27,65 @@ class CpuKernel(FusedKernel):
     def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
         return device.type == "cpu" and softmax.softcap is None and not softmax.dropout_p
 
+    def pieces(self, call: Call, q: Tensor) -> Iterable[Call]:
+        """Masked tiles are kept small: the kernel computes hidden pairs too, 256 a query even with `is_causal`."""
+        size = math.isqrt(_BREAK_EVEN * torch.get_num_threads() // (q.shape[1] * q.shape[2]))
+        if call.window == CAUSAL and size > 256:  # tiles that large save less than merging them costs
+            return _pieces(call, call.q.longest)
+        return _pieces(call, min(max(size, 2 * _BLOCK), 512))
+
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v = qkv
-        outs, lses = [], []
-        for queries, keys, mask in _pieces(call, q.dtype):
-            out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys),
-                0.0, call.window == CAUSAL, attn_mask=mask, scale=softmax.scale,
-            )  # fmt: skip
-            outs.append(_tokens_first(out))
-            lses.append(_tokens_first(lse))
-        return (outs[0], lses[0]) if len(outs) == 1 else (torch.cat(outs), torch.cat(lses))
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *map(_heads_first, qkv), **_keywords(call, softmax, qkv[0].dtype)
+        )
+        return _tokens_first(out), _tokens_first(lse)
 
     def fused_backward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> Gradients:
-        dout, q, k, v, out, lse = tensors
-        totals: list[Tensor] = []
-        for queries, keys, mask in _pieces(call, q.dtype):
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                _heads_first(dout, queries), _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys),
-                _heads_first(out, queries), _heads_first(lse, queries),
-                0.0, call.window == CAUSAL, attn_mask=mask, scale=softmax.scale,
-            )  # fmt: skip
-            dq, dk, dv = map(_tokens_first, parts)
-            if len(queries) == len(q):
-                return dq, dk, dv
-            if not totals:
-                totals = [
-                    q.new_empty(q.shape),
-                    *(x.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) for x in (k, v)),
-                ]
-            cut(totals[0], queries).copy_(dq)
-            cut(totals[1], keys).add_(dk)
-            cut(totals[2], keys).add_(dv)
-        return totals[0], totals[1], totals[2]
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *map(_heads_first, tensors), **_keywords(call, softmax, tensors[0].dtype)
+        )
+        return _tokens_first(dq), _tokens_first(dk), _tokens_first(dv)
 
 
-def _pieces(call: Call, dtype: torch.dtype) -> Iterator[tuple[range, range, Tensor | None]]:
-    """Queries, all their keys, and the additive mask if they need one."""
-    shape, mask = None, None
-    for segment in call.packed_segments():
-        if segment.window in (FULL, CAUSAL):
-            yield segment.q, segment.k, None
-            continue
-        # Short tiles waste little on masked corners; below 192 queries the kernel drops to slower blocks.
-        size = min(max(segment.pairs // len(segment.q) // 4, 192), 768)
-        for q, k in query_tiles(segment, size):
-            band = segment.band.shifted(k.start - q.start)
-            if shape != (len(q), len(k), band):  # inner tiles of a sliding window share one mask
-                shape, hidden = (len(q), len(k), band), hidden_pairs(q, k, segment.band, torch.device("cpu"))
-                mask = (
-                    None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-                )
-            yield q, k, mask
+@lru_cache(maxsize=32)  # every layer and both passes ask for the same ones
+def _pieces(call: Call, size: int) -> list[Call]:
+    segments = (Segment(q, k, call.window) for q, k in zip(call.q.runs, call.k.runs))
+    return [Call(Rows((q,)), Rows((k,)), window) for segment in segments for q, k, window in _tiles(segment, size)]
 
 
-def _heads_first(x: Tensor, rows: range) -> Tensor:
-    return cut(x, rows).transpose(0, 1)[None]
+def _tiles(segment: Segment, size: int) -> Iterator[Segment]:
+    """Halve a segment until every part is unmasked, or is small."""
+    q, k, window = segment
+    too_wide = len(k) > 2 * len(q) + _WIDEST_MASK
+    slides = None not in window  # two slanted edges, and halving it adds one call where a triangle adds two
+    if window == FULL or (len(q) <= (size // 2 if slides else size) and not too_wide):
+        yield segment
+        return
+    for block in [(q, half) for half in _halves(k)] if too_wide else [(half, k) for half in _halves(q)]:
+        for part in cover(*block, segment.band):
+            yield from _tiles(part, size)
+
+
+def _halves(rows: range) -> tuple[range, range]:
+    middle = max(round(len(rows) / 2 / _BLOCK), 1) * _BLOCK
+    return rows[:middle], rows[middle:]
+
+
+def _keywords(call: Call, softmax: Softmax, dtype: torch.dtype) -> dict[str, Any]:
+    mask = None if call.window in (FULL, CAUSAL) else _mask(len(call.q), len(call.k), call.window, dtype)
+    return {"dropout_p": 0.0, "is_causal": call.window == CAUSAL, "attn_mask": mask, "scale": softmax.scale}
+
+
+@lru_cache(maxsize=8)
+def _mask(queries: int, keys: int, window: Window, dtype: torch.dtype) -> Tensor | None:
+    tile = Segment(range(queries), range(keys), window)
+    hidden = hidden_pairs(tile.q, tile.k, tile.band, torch.device("cpu"))
+    return None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).unsqueeze(0)
 
 
 def _tokens_first(x: Tensor) -> Tensor:
-    return x[0].transpose(0, 1)
+    return x.squeeze(0).transpose(0, 1)

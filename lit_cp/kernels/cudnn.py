@@ -33,7 +33,7 @@ class CudnnKernel(FusedKernel):
     def suits(self, call: Call, q: Tensor) -> bool:
         if len(call.q.runs) > 1 or call.window not in (FULL, CAUSAL) or min(len(call.q), len(call.k)) < 64:
             return False
-        spent = _flops_spent(q.shape, len(call.k), call.window)
+        spent = _flops_spent(len(call.q), len(call.k), q.shape[1:], call.window)
         spent[0] += 4 * next(call.packed_segments()).pairs * q.shape[1] * q.shape[2]
         return spent[0] >= self.break_even
 

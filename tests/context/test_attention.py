@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import lit_cp
+from lit_cp.kernels import cpu
 from lit_cp.plan import heads
 from lit_cp.plan.degrees import divisors
 from tests import ranks
@@ -43,7 +45,7 @@ def test_each_option_alone_equals_dense_attention():
 
 
 def test_fewer_tokens_or_heads_than_ranks_and_groups_that_ranks_divide():
-    ranks.run(8, check_every_split, Case([1]), Case([3], heads=1, kv_heads=1), Case([40], heads=28, kv_heads=4))
+    ranks.run(8, check_every_split, Case([1]), Case([8]), Case([3], heads=1, kv_heads=1), Case([40], heads=28, kv_heads=4))
 
 
 def check_documents_on_either_side_of_the_staging_limit():
@@ -53,6 +55,22 @@ def check_documents_on_either_side_of_the_staging_limit():
 
 def test_ring_ranks_with_unlike_whole_documents_make_the_same_exchanges():
     ranks.run(4, check_documents_on_either_side_of_the_staging_limit)
+
+
+def check_smallest_tiles(lengths, causal, window):
+    case = Case(lengths, heads=2, kv_heads=1, causal=causal, options={"window": window})
+    with mock.patch.object(cpu, "_BREAK_EVEN", 1), mock.patch.object(cpu, "_WIDEST_MASK", 50):
+        check_every_split(case)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_the_cpu_kernels_smallest_tiles_equal_dense_attention(size):
+    @settings(max_examples=15)
+    @given(st.lists(st.integers(1, 500), min_size=1, max_size=2), st.booleans(), st.none() | st.integers(1, 400))
+    def check(lengths, causal, window):
+        ranks.run(size, check_smallest_tiles, lengths, causal, window)
+
+    check()
 
 
 def test_sequences_longer_than_a_kernel_tile():
