@@ -4,7 +4,7 @@ Ranks that are not named get splits of zero, so ring and Ulysses need no process
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -54,12 +54,12 @@ class Exchange:
             received[rank].append(slot.view(self._dtype).view(self._shapes[rank][index]))
         return received
 
-    def wait_into(self, targets: Mapping[int, Sequence[Tensor]], add: bool = False) -> None:
-        """Write what arrived into `targets`, or add it to them. Sums are of gradients, which never travel as FP8."""
+    def wait_into(self, targets: Mapping[int, Sequence[Tensor]], summed: Container[int] = ()) -> None:
+        """Write what arrived into `targets`, or add it to those that `summed` numbers. Sums never travel as FP8."""
         for rank, index, slot in self._arrived():
             target = targets[rank][index]
             if not self._as_fp8:
-                (target.add_ if add else target.copy_)(slot.view(self._dtype).view(target.shape))
+                (target.add_ if index in summed else target.copy_)(slot.view(self._dtype).view(target.shape))
             elif target.numel():
                 fp8.decode(slot, target)
 

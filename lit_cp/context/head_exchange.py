@@ -1,9 +1,10 @@
 """Ulysses: trade tokens for heads around the ring, a stage of heads at a time so that the trade overlaps attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from lit_cp.comm.exchange import Exchange
@@ -13,19 +14,12 @@ from lit_cp.plan import heads as head_plan
 from lit_cp.plan.heads import Heads, Stage
 from lit_cp.plan.partition import even_sizes
 
-HeadsOf = Callable[[Stage], Sequence[range]]  # which heads of each tensor travel at a stage
+ByPeer = dict[int, Sequence[Tensor]]
 
 
-def empty_saved(q: Tensor, k: Tensor, v: Tensor, tokens: int, share: Heads) -> Saved:
+def empty_by_head(q: Tensor, k: Tensor, v: Tensor, tokens: int, share: Heads) -> list[Tensor]:
     """Room for one rank's share of the heads, over `tokens` tokens."""
-    heads, kv_heads = len(share.q), len(share.kv)
-    return Saved(
-        q.new_empty(tokens, heads, q.shape[2]),
-        k.new_empty(tokens, kv_heads, k.shape[2]),
-        v.new_empty(tokens, kv_heads, v.shape[2]),
-        q.new_empty(tokens, heads, v.shape[2]),
-        q.new_empty((tokens, heads), dtype=accumulation_dtype(q.dtype)),
-    )
+    return [x.new_empty(tokens, len(heads), x.shape[2]) for x, heads in ((q, share.q), (k, share.kv), (v, share.kv))]
 
 
 @dataclass(frozen=True)
@@ -42,50 +36,42 @@ class HeadExchange:
     kv_heads: int
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Saved]:
-        saved = empty_saved(q, k, v, self.tokens, self._share)
+        qkv = empty_by_head(q, k, v, self.tokens, self._share)
         out = q.new_empty(*q.shape[:2], v.shape[2])
+        results = []
 
-        def attend(stage: Stage) -> None:
-            here = self._stage_of(saved, stage)
+        def attend(stage: Stage) -> Sequence[Tensor]:
             stage_sinks = None if sinks is None else sinks[stage.q.start : stage.q.stop]
-            for target, result in zip(here[3:], self._ring_for(stage).forward(here.q, here.k, here.v, stage_sinks)):
-                target.copy_(result)
+            results.append(self._ring_for(stage).forward(*self._mine(qkv, stage.q, stage.kv), stage_sinks))
+            return results[-1][:1]
 
-        self._pipeline(
-            ([q, k, v], saved[:3], lambda stage: (stage.q, stage.arriving, stage.arriving)),
-            attend,
-            ([out], [saved.out], lambda stage: (stage.q,)),
-            is_forward=True,
-        )
-        return out, saved
+        self._pipeline([q, k, v], qkv, attend, [out], fp8=self.ring.fp8)
+        return out, Saved(*qkv, *(_side_by_side(parts) for parts in zip(*results)))
 
     def backward(
         self, dout: Tensor, saved: Saved, sinks: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        dtype, tokens = accumulation_dtype(dout.dtype), len(dout)
         dout_by_head = saved.out.new_empty(saved.out.shape)
-        dq_by_head = saved.q.new_empty(saved.q.shape)
-        dk_by_head, dv_by_head = (x.new_zeros(x.shape, dtype=dtype) for x in (saved.k, saved.v))
-        dq = dout.new_zeros(tokens, self.heads, saved.q.shape[2])
+        dq = dout.new_empty(len(dout), self.heads, saved.q.shape[2])
         # A KV head that several ranks share gets a gradient from each.
-        dk, dv = (x.new_zeros((tokens, self.kv_heads, x.shape[2]), dtype=dtype) for x in (saved.k, saved.v))
-
-        def attend(stage: Stage) -> None:
-            parts = self._ring_for(stage).backward(self._mine(dout_by_head, stage.q), self._stage_of(saved, stage))
-            self._mine(dq_by_head, stage.q).copy_(parts[0])
-            self._mine(dk_by_head, stage.kv, is_kv=True).add_(parts[1])
-            self._mine(dv_by_head, stage.kv, is_kv=True).add_(parts[2])
-
-        self._pipeline(
-            ([dout], [dout_by_head], lambda stage: (stage.q,)),
-            attend,
-            (
-                [dq, dk, dv],
-                [dq_by_head, dk_by_head, dv_by_head],
-                lambda stage: (stage.q, stage.finished, stage.finished),
-            ),
-            is_forward=False,
+        is_shared = sum(len(share.kv) for share in self._shares) > self.kv_heads
+        wide = accumulation_dtype(dout.dtype)
+        dk, dv = (
+            dout.new_zeros(shape, dtype=wide) if is_shared else dout.new_empty(shape)
+            for shape in ((len(dout), self.kv_heads, x.shape[2]) for x in (saved.k, saved.v))
         )
+        unfinished: list[Tensor] = []  # dK and dV of a head that the next stage uses too
+
+        def attend(stage: Stage) -> Sequence[Tensor]:
+            q, k, v = self._mine(saved[:3], stage.q, stage.kv)
+            dout, out, lse = (self._mine([x], stage.q)[0] for x in (dout_by_head, saved.out, saved.lse))
+            dq, *dkv = self._ring_for(stage).backward(dout, Saved(q, k, v, out, lse))
+            if unfinished:
+                dkv = [total.to(wide).add_(part) for total, part in zip(unfinished, dkv)]
+            unfinished[:] = [] if stage.finished == stage.kv else dkv
+            return dq, *(x[:, : len(stage.finished)] for x in dkv)
+
+        self._pipeline([dout], [dout_by_head], attend, [dq, dk, dv], summed=(1, 2) if is_shared else ())
         dsinks = None
         if sinks is not None:
             mine = slice(self._share.q.start, self._share.q.stop)
@@ -95,60 +81,50 @@ class HeadExchange:
 
     def _pipeline(
         self,
-        inputs: tuple[Sequence[Tensor], Sequence[Tensor], HeadsOf],
-        attend: Callable[[Stage], None],
-        outputs: tuple[Sequence[Tensor], Sequence[Tensor], HeadsOf],
-        is_forward: bool,
+        inputs: Sequence[Tensor],
+        inputs_by_head: Sequence[Tensor],
+        attend: Callable[[Stage], Sequence[Tensor]],
+        outputs: Sequence[Tensor],
+        fp8: bool = False,
+        summed: Container[int] = (),
     ) -> None:
-        """While a stage attends, the next one's inputs arrive and the last one's outputs leave."""
-        like, fp8 = inputs[0][0], self.ring.fp8 and is_forward
+        """While a stage attends, the next one's inputs arrive and the last one's outputs leave.
 
-        def start(sends: dict[int, list[Tensor]], targets: dict[int, list[Tensor]], add: bool) -> Callable[[], None]:
+        `attend` returns its stage's outputs by head. They overwrite `outputs`, or add to those that `summed` numbers.
+        """
+
+        def start(sends: ByPeer, targets: ByPeer, summed: Container[int] = ()) -> Callable[[], None]:
             own = zip(targets.pop(self.ring.rank), sends.pop(self.ring.rank))
             shapes = {rank: [x.shape for x in tensors] for rank, tensors in targets.items()}
-            exchange = Exchange(self.ring.group, sends, shapes, like, fp8)
-            for target, x in own:  # this rank's own part needs no message
-                (target.add_ if add else target.copy_)(x)
-            return lambda: exchange.wait_into(targets, add)
+            exchange = Exchange(self.ring.group, sends, shapes, inputs[0], fp8)
+            for index, (target, x) in enumerate(own):  # this rank's own part needs no message
+                (target.add_ if index in summed else target.copy_)(x)
+            return lambda: exchange.wait_into(targets, summed)
+
+        def fetch(by_rank: Sequence[Stage]) -> Callable[[], None]:
+            sends = self._by_peer(_heads(inputs, stage.q, stage.arriving) for stage in by_rank)
+            mine = by_rank[self._index]
+            return start(sends, self._split_tokens(self._mine(inputs_by_head, mine.q, mine.arriving)))
 
         stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, self._keeps_groups_whole)
-        arrive = start(*self._pieces(stages[0], *inputs), add=False)
-        leave = None
+        arrive, leave = fetch(stages[0]), lambda: None
         for index, by_rank in enumerate(stages):
             arrive()
-            if index + 1 < len(stages):
-                arrive = start(*self._pieces(stages[index + 1], *inputs), add=False)
-            attend(by_rank[self._index])
-            if leave is not None:
-                leave()
-            by_token, by_head = self._pieces(by_rank, *outputs)
-            leave = start(by_head, by_token, add=not is_forward)
-        assert leave is not None
+            arrive = fetch(stages[index + 1]) if index + 1 < len(stages) else lambda: None
+            sends = self._split_tokens(attend(by_rank[self._index]))
+            leave()
+            leave = start(sends, self._by_peer(_heads(outputs, stage.q, stage.finished) for stage in by_rank), summed)
+            del sends
         leave()
 
-    def _pieces(
-        self, by_rank: Sequence[Stage], by_token: Sequence[Tensor], by_head: Sequence[Tensor], heads_of: HeadsOf
-    ) -> tuple[dict[int, list[Tensor]], dict[int, list[Tensor]]]:
-        """For each peer: its heads of my tokens, and my heads of its tokens. The first tensor has query heads."""
-        peers = range(self.ring.rank - self._index, self.ring.rank - self._index + self.ring.stride)
-        theirs = {
-            peer: [x[:, heads.start : heads.stop] for x, heads in zip(by_token, heads_of(stage))]
-            for peer, stage in zip(peers, by_rank)
-        }
-        mine = [
-            self._mine(x, heads, is_kv=position > 0).split(even_sizes(self.tokens, len(peers)))
-            for position, (x, heads) in enumerate(zip(by_head, heads_of(by_rank[self._index])))
-        ]
-        return theirs, {peer: list(parts) for peer, parts in zip(peers, zip(*mine))}
+    def _by_peer(self, parts: Iterable[Sequence[Tensor]]) -> ByPeer:
+        return dict(enumerate(parts, start=self.ring.rank - self._index))
 
-    def _mine(self, by_head: Tensor, heads: range, is_kv: bool = False) -> Tensor:
-        first = (self._share.kv if is_kv else self._share.q).start
-        return by_head.narrow(1, heads.start - first if heads else 0, len(heads))
+    def _split_tokens(self, by_head: Sequence[Tensor]) -> ByPeer:
+        return self._by_peer(zip(*(x.split(even_sizes(self.tokens, self.ring.stride)) for x in by_head)))
 
-    def _stage_of(self, saved: Saved, stage: Stage) -> Saved:
-        q, out, lse = (self._mine(x, stage.q) for x in (saved.q, saved.out, saved.lse))
-        k, v = (self._mine(x, stage.kv, is_kv=True) for x in (saved.k, saved.v))
-        return Saved(q, k, v, out, lse)
+    def _mine(self, by_head: Sequence[Tensor], q: range, kv: range = range(0)) -> list[Tensor]:
+        return _heads(by_head, q, kv, held=self._share)
 
     def _ring_for(self, stage: Stage) -> Ring:
         return replace(self.ring, softmax=replace(self.ring.softmax, seed=self.ring.softmax.seed + stage.q.start))
@@ -167,5 +143,20 @@ class HeadExchange:
         return self.ring.rank % self.ring.stride
 
     @cached_property
+    def _shares(self) -> list[Heads]:
+        return head_plan.shares(self.heads, self.kv_heads, self.ring.stride)
+
+    @property
     def _share(self) -> Heads:
-        return head_plan.shares(self.heads, self.kv_heads, self.ring.stride)[self._index]
+        return self._shares[self._index]
+
+
+def _heads(tensors: Sequence[Tensor], q: range, kv: range, held: Heads | None = None) -> list[Tensor]:
+    """Query heads `q` of the first tensor and KV heads `kv` of the others, which hold all heads or just `held`."""
+    q_first, kv_first = (held.q.start, held.kv.start) if held else (0, 0)
+    wanted = [(q, q_first), (kv, kv_first), (kv, kv_first)]
+    return [x.narrow(1, heads.start - first if heads else 0, len(heads)) for x, (heads, first) in zip(tensors, wanted)]
+
+
+def _side_by_side(stages: Sequence[Tensor]) -> Tensor:
+    return stages[0].contiguous() if len(stages) == 1 else torch.cat(stages, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_cp.context.group import GROUPS, layout_facts
-from lit_cp.context.head_exchange import HeadExchange, empty_saved
+from lit_cp.context.head_exchange import HeadExchange, empty_by_head
 from lit_cp.context.ring import Ring, Saved, sink_gradient
 from lit_cp.kernels.base import Softmax, accumulation_dtype
 from lit_cp.kernels.choose import candidates
@@ -111,12 +111,17 @@ backward = torch.library.custom_op(
 @forward.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     settings = Settings(*arguments)
-    out = q.new_empty(*q.shape[:2], v.shape[2])
+    out, lse = _empty_results(q, v)
     if settings.ulysses_size == 1:
-        return out, *(q.new_empty(0) for _ in range(4)), q.new_empty(q.shape[:2], dtype=accumulation_dtype(q.dtype))
+        return out, *(q.new_empty(0) for _ in range(4)), lse
     ranks = int(settings.ulysses_size)
     share = shares(int(q.shape[1]), int(k.shape[1]), ranks)[GROUPS[settings.group].rank % ranks]
-    return out, *empty_saved(q, k, v, settings.ring_tokens, share)
+    q, k, v = empty_by_head(q, k, v, settings.ring_tokens, share)
+    return out, q, k, v, *_empty_results(q, v)
+
+
+def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=accumulation_dtype(q.dtype))
 
 
 @backward.register_fake
