@@ -1,7 +1,7 @@
 """Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
 
-Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns in every round, and each
-time is the best of its rounds, since other load only ever adds to it.
+Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns, in a new order every
+round, and each time is the best of its rounds, since other load only ever adds to it.
 On CPUs the bytes are those that crossed the loopback device.
 
     python scripts/bench_attention.py --links plain slow --chart docs/attention.png
@@ -10,6 +10,7 @@ On CPUs the bytes are those that crossed the loopback device.
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -58,8 +59,8 @@ def measure(tokens: int, rounds: int, device_type: str) -> Results:
         ]
         passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
-        for _ in range(rounds * (1 if len(work.documents) == 1 and work.window is None else 2)):
-            for name, run in passes.items():
+        for seed in range(rounds * (1 if len(work.documents) == 1 and work.window is None else 2)):
+            for name, run in random.Random(seed).sample(list(passes.items()), len(passes)):
                 dist.barrier()
                 before = loopback_bytes()
                 dist.barrier()

@@ -1,5 +1,6 @@
 """How long a layout and one rank's plan take, and how even the ranks' work is, for long-tailed document lengths."""
 
+import gc
 import random
 import time
 from itertools import accumulate
@@ -35,6 +36,7 @@ def row(tokens: int, ranks: int, documents: int) -> tuple[object, ...]:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or a collection that falls in a plan would also walk everything that importing torch made
     jobs = [(2**20, 8, 2000), (2**20, 64, 2000), (2**20, 256, 2000), (10 * 2**20, 64, 20000), (10 * 2**20, 640, 20000)]
     header = [
         "Tokens",

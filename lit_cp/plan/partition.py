@@ -97,11 +97,11 @@ class _Pool:
 
     def take(self, tokens: int, cost: float) -> list[Span]:
         """`tokens` tokens from the two ends, as near to `cost` as they can be."""
+        untaken = self._cost_before(self.back) - self._cost_before(self.front)
 
         def shortfall(from_front: int) -> float:
-            front = self._cost_before(self.front + from_front) - self._cost_before(self.front)
-            back = self._cost_before(self.back) - self._cost_before(self.back - tokens + from_front)
-            return cost - front - back
+            left = self._cost_before(self.back - tokens + from_front) - self._cost_before(self.front + from_front)
+            return cost - (untaken - left)
 
         crossing = bisect_left(range(tokens), True, key=lambda from_front: shortfall(from_front) > 0)
         from_front = min((tokens, crossing, max(crossing - 1, 0), 0), key=lambda count: abs(shortfall(count)))
