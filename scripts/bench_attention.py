@@ -1,7 +1,7 @@
 """Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
 
 Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns, in a new order every
-round, and each time is the best of its rounds, since other load only ever adds to it.
+round. Other load only ever adds time, so the best of many rounds shows the code, and the median the machine as well.
 On CPUs the bytes are those that crossed the loopback device.
 
     python scripts/bench_attention.py --links plain slow --chart docs/attention.png
@@ -30,7 +30,7 @@ CONTESTANTS = ("lit_cp ring", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulyss
 LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
 SLOW_LINK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
 
-Results = dict[str, dict[str, tuple[float, float]]]  # workload -> contestant -> efficiency, MB
+Results = dict[str, dict[str, dict[str, float]]]  # workload -> contestant -> "best", "median" and "MB"
 
 
 def workloads(tokens: int) -> list[Workload]:
@@ -67,8 +67,15 @@ def measure(tokens: int, rounds: int, device_type: str) -> Results:
                 idle = name == "alone" and dist.get_rank() > 0
                 times[name].append(seconds(lambda: (idle or run(), dist.barrier()), device))  # noqa: B023
                 moved[name].append((loopback_bytes() - before) / 1e6)
-        alone = min(times.pop("alone"))
-        results[work.name] = {name: (alone / ranks / min(times[name]), median(moved[name])) for name in times}
+        alone = times.pop("alone")
+        results[work.name] = {
+            name: {
+                "best": min(alone) / ranks / min(taken),
+                "median": median(alone) / ranks / median(taken),
+                "MB": median(moved[name]),
+            }
+            for name, taken in times.items()
+        }
     return results
 
 
@@ -98,7 +105,9 @@ def draw(by_link: dict[str, Results], path: Path) -> None:
     figure = Figure(figsize=(5.5 * len(by_link), 4.2), layout="constrained")
     for axes, (link, results) in zip(figure.subplots(1, len(by_link), sharey=True, squeeze=False)[0], by_link.items()):
         for slot, (name, colour) in enumerate(zip(CONTESTANTS, ("#0b5cad", "#6db3f2", "#777777", "#bbbbbb"))):
-            found = {row + 0.21 * slot: cells[name][0] for row, cells in enumerate(results.values()) if name in cells}
+            found = {
+                row + 0.21 * slot: cells[name]["best"] for row, cells in enumerate(results.values()) if name in cells
+            }
             axes.bar_label(
                 axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2
             )
@@ -112,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs a GPU for each rank")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"], help="slow needs Linux and iproute2")
     parser.add_argument("--chart", type=Path)
@@ -129,14 +138,16 @@ def main() -> None:
         for link in options.links
     }
 
-    def cell(work: str, name: str) -> str:
+    def cell(work: str, name: str, statistic: str) -> str:
         found = [results[work][name] for results in by_link.values() if name in results[work]]
-        moved = f", {found[0][1]:.1f} MB" if found and options.device == "cpu" else ""
-        return " / ".join(f"{efficiency:.2f}" for efficiency, _ in found) + moved or "-"
+        moved = f", {found[0]['MB']:.1f} MB" if found and options.device == "cpu" and statistic == "best" else ""
+        return " / ".join(f"{figures[statistic]:.2f}" for figures in found) + moved or "-"
 
-    print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}\n")
     names = [work.name for work in workloads(options.tokens)]
-    print_table(["Workload", *CONTESTANTS], ([work, *(cell(work, name) for name in CONTESTANTS)] for work in names))
+    for statistic in ("best", "median"):
+        print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}, from the {statistic} times\n")
+        table = ([work, *(cell(work, name, statistic) for name in CONTESTANTS)] for work in names)
+        print_table(["Workload", *CONTESTANTS], table)
     if options.json:
         options.json.write_text(json.dumps(by_link))
     if options.chart:

@@ -45,7 +45,9 @@ def test_each_option_alone_equals_dense_attention():
 
 
 def test_fewer_tokens_or_heads_than_ranks_and_groups_that_ranks_divide():
-    ranks.run(8, check_every_split, Case([1]), Case([8]), Case([3], heads=1, kv_heads=1), Case([40], heads=28, kv_heads=4))
+    ranks.run(
+        8, check_every_split, Case([1]), Case([8]), Case([3], heads=1, kv_heads=1), Case([40], heads=28, kv_heads=4)
+    )
 
 
 def check_documents_on_either_side_of_the_staging_limit():
