@@ -146,6 +146,37 @@ def shard_region(region: Region, mesh: DeviceMesh) -> None:
                     parallelize_module(linear, mesh, LINEAR_STYLES[str(style)]())
                 else:
                     _shard_fused(linear, widths, mesh)
+    by_columns = [region.child(n) for n, style in region.styles.items() if str(style).startswith("colwise")]
+    if len(by_columns) > 1:
+        shared = _SharedInputs(mesh)
+        wrap_forward(region.module, shared.during)
+        for projection in by_columns:
+            getattr(projection, "base_layer", projection).register_forward_pre_hook(shared.convert, prepend=True)
+
+
+class _SharedInputs:
+    """Column projections of one tensor get one DTensor of it, so that backward adds up their parts and sends once."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._seen: dict[tuple[Tensor, int], DTensor] | None = None  # kept no longer than the region's forward
+
+    def during(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        self._seen = {}
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._seen = None
+
+    def convert(self, linear: nn.Module, args: tuple[Tensor, ...]) -> tuple[DTensor] | None:
+        (x,) = args
+        if self._seen is None or isinstance(x, DTensor) or not (x.requires_grad and torch.is_grad_enabled()):
+            return None
+        if (x, x._version) not in self._seen:
+            self._seen[x, x._version] = DTensor.from_local(x, self._mesh, [Replicate()], run_check=False)
+        return (self._seen[x, x._version],)
 
 
 def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:

@@ -285,6 +285,51 @@ def test_a_modules_own_configure_model(make):
     assert_trains_like_one_process(4, make, samples(form="few labels"), tensor_parallel_size=2, tile_size=2)
 
 
+def all_reduces_in_a_step():
+    module = Module()
+    trainer({"tensor_parallel_size": 2}, limit_train_batches=0).fit(module, DataLoader(samples(), 2))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        module.loss(next(iter(DataLoader(samples(), 2)))).backward()
+    return sum(e.name == "gloo:all_reduce" and e.input_shapes == [[1, 74, 32]] for e in profile.events())
+
+
+def test_tensor_parallelism_makes_four_all_reduces_a_layer():
+    assert ranks.run(2, all_reduces_in_a_step) == [4 * 2] * 2
+
+
+class Projections(nn.Module):
+    """They read one tensor: without gradients, with them, and after a change in place."""
+
+    tp_plan = {"a": "colwise", "b": "colwise", "c": "colwise_gather_output", "out": "rowwise"}
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.out = (nn.Linear(32, 32) for _ in range(4))
+        self.a.requires_grad_(False)
+
+    def forward(self, x):
+        x = x.clone()
+        with torch.no_grad():
+            gate = self.a(x)
+        before = self.a(x)
+        x.mul_(2)
+        return self.out(gate * before + self.b(x)) + self.c(x)
+
+
+class WithProjections(Module):
+    def __init__(self):
+        super(Module, self).__init__()
+        torch.manual_seed(0)
+        self.embed, self.projections = nn.Embedding(VOCABULARY, 32), Projections()
+
+    def loss(self, batch):
+        return self.projections(self.embed(batch["input_ids"])).square().mean()
+
+
+def test_column_projections_share_an_input_only_while_it_is_the_same():
+    assert_trains_like_one_process(2, WithProjections, tensor_parallel_size=2)
+
+
 def check_bad_plans():
     for plan, message in [
         ({"blocks.*.kv": "colwise"}, "no such"),

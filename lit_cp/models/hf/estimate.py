@@ -91,7 +91,7 @@ class Estimator:
         attention = traffic(self.heads // tensor, self.kv_heads // tensor, context, ulysses)
         per_head = tokens * head_dim * width * len(per_block)
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
-        reduced = 7 * 2 * (tensor - 1) / tensor * tokens * self.config.hidden_size * width * len(per_block)
+        reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.config.hidden_size * width * len(per_block)
         weights = (2 * gathered + stored) * total * (shards - 1) / shards
 
         def link(ranks: int) -> float:
