@@ -15,7 +15,7 @@ import lit_cp
 from lit_cp.models.hf.check import find_fault
 from lit_cp.models.hf.check_tensor import find_tensor_faults
 from tests import ranks
-from tests.training import Module, assert_trains_like_one_process, fit, module_of, samples, tiny, trainer
+from tests.training import Module, assert_trains_like_one_process, fit, module_of, samples, tiny, trainer, with_lora
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 4.0}
@@ -76,7 +76,7 @@ def test_transformers_gradient_checkpointing_with_two_forwards(reentrant):
 
 class OtherWaysToRead(Module):
     def loss(self, batch):
-        last = self.model(batch["input_ids"], logits_to_keep=2).logits
+        (last,) = self.model(batch["input_ids"], logits_to_keep=2, return_dict=False)
         loss, logits = self.model(**batch, return_dict=False, num_items_in_batch=50)
         output = self.model(input_ids=batch["input_ids"])
         with torch.no_grad():
@@ -107,6 +107,42 @@ def test_other_heads_and_a_replaced_loss_function():
     assert_trains_like_one_process(
         2, module_of(kind=Classifier, auto="AutoModelForSequenceClassification", pad_token_id=0)
     )
+
+
+class PooledLlama(transformers.LlamaForCausalLM):
+    """It takes no return_dict, mixes tokens after the head, and returns a plain dict."""
+
+    def forward(self, input_ids, labels):
+        output = super().forward(input_ids=input_ids, labels=labels)
+        return {"total": output.loss + output.logits.cumsum(1).square().mean() / 100}
+
+
+class Pooled(Module):
+    def loss(self, batch):
+        return self.model(batch["input_ids"], batch["labels"])["total"]
+
+
+def pooled_llama():
+    return PooledLlama(tiny().config)
+
+
+def test_a_subclass_with_its_own_forward():
+    assert_trains_like_one_process(2, partial(Pooled, pooled_llama), tile_size=8, check_model=False)
+
+
+def check_switched_adapters():
+    module = Module(lambda: with_lora(tiny(), target_modules=["lm_head", "q_proj"]))
+    trainer(limit_train_batches=0).fit(module, DataLoader(samples(), 2))
+    ids = samples()[0]["input_ids"][None]
+    with module.model.disable_adapter():
+        late = module.model(input_ids=ids)
+        torch.testing.assert_close(module.model(input_ids=ids).logits, tiny()(ids).logits)
+    with pytest.raises(ValueError, match="disable_adapter"):
+        late["logits"]
+
+
+def test_logits_are_not_computed_under_other_adapters_than_their_forward_pass():
+    ranks.run(2, check_switched_adapters)
 
 
 def warnings_of(make, strategy):
@@ -155,6 +191,7 @@ REFUSED = {
     "bert.*not causal": partial(tiny, "bert", "AutoModelForMaskedLM"),
     "llama4_text.*temperature": partial(tiny, "llama4_text", intermediate_size_mlp=48, **EXPERTS),
     "opt.*layerdrop": partial(tiny, "opt", layerdrop=0.1),
+    "llama.*activated LoRA": lambda: with_lora(tiny(), alora_invocation_tokens=[5]),
     "llama.*other tokens": with_a_token_shift,
 }
 

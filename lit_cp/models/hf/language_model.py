@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -126,19 +127,23 @@ class ShardedLanguageModel:
 
     def _head(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         inputs = _by_name(forward, args, kwargs)
-        wants_dict = self._wants_dict(inputs)
         keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
-        # A subclass's forward may do anything with the hidden states or the logits, so it is given them all.
+        # A subclass's forward may take, do and return anything, so it is called as it is and given every token.
         is_stock = (
             type(self.model).forward.__module__.startswith("transformers.") and self.model.loss_function == self._loss
         )
         call = _HeadCall(forward, whole=keeps_some or not (is_stock and self._is_lazy), adapters=self._head_adapters())
+        if call.whole:
+            with _holding(_HEAD, call):
+                output = forward(*args, **kwargs)
+            loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
+            if inputs.get("labels") is not None and loss is not None and not keeps_some:
+                self._count(call.packing.labelled(next_tokens(inputs["labels"]))[2], loss)
+            return output
+
+        wants_dict = self._wants_dict(inputs)
         with _holding(_HEAD, call):
             output = forward(**inputs, return_dict=True)
-        if call.whole:
-            if inputs.get("labels") is not None and not keeps_some:
-                self._count(call.packing.labelled(next_tokens(inputs["labels"]))[2], output.loss)
-            return output if wants_dict else output.to_tuple()
 
         def logits() -> Tensor:
             return call.packing.gather(self._logits(call, call.local.last_hidden_state)[0])
