@@ -21,12 +21,12 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from common import print_table, seconds, spawn
-from peers import Workload, deepspeed_ulysses, one_process, ours, torch_ring
+from peers import Workload, deepspeed_ulysses, no_exchange, one_process, ours, torch_ring
 
 import lit_cp
 
 DOCUMENTS = (3100, 420, 77, 1900, 640, 1, 1200, 854)
-CONTESTANTS = ("lit_cp ring", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses")
+CONTESTANTS = ("lit_cp ring", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses", "no exchange")
 LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
 SLOW_LINK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
 
@@ -48,14 +48,15 @@ def loopback_bytes() -> int:
     return sum(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
 
 
-def measure(tokens: int, rounds: int, device_type: str) -> Results:
+def measure(tokens: int, rows: list[int], rounds: int, device_type: str) -> Results:
     device, ranks, results = torch.device(device_type), dist.get_world_size(), {}
     groups = [lit_cp.ContextParallelGroup(ulysses_size=size) for size in (1, ranks)]
-    for work in workloads(tokens):
+    for work in (workloads(tokens)[row - 1] for row in rows):
         built = [
             *(ours(work, device, group) for group in groups),
             torch_ring(work, device),
             deepspeed_ulysses(work, device),
+            no_exchange(work, device),
         ]
         passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
@@ -93,6 +94,8 @@ def on_slow_link(options: argparse.Namespace) -> Results:
             sys.executable,
             __file__,
             *sizes,
+            "--rows",
+            *map(str, options.rows),
             f"--json={results.name}",
         ]
         subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.DEVNULL)
@@ -112,7 +115,8 @@ def draw(by_link: dict[str, Results], path: Path) -> None:
                 axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2
             )
         axes.set_yticks([row + 0.315 for row in range(len(results))], list(results))
-        axes.set(title=LINKS[link], xlabel="efficiency (1 is a free, perfect split)", xlim=(0, 1.25), ylim=(3.85, -0.2))
+        axes.set(title=LINKS[link], xlabel="efficiency (1 is a free, perfect split)", xlim=(0, 1.25))
+        axes.set_ylim(len(results) - 0.15, -0.2)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
@@ -121,7 +125,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="twice as many for the two light workloads")
+    parser.add_argument("--rows", type=int, nargs="+", choices=range(1, 5), default=range(1, 5), help="which workloads")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs a GPU for each rank")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"], help="slow needs Linux and iproute2")
     parser.add_argument("--chart", type=Path)
@@ -131,7 +136,7 @@ def main() -> None:
         parser.error("the slow link is a CPU's loopback device; use --links plain on GPUs")
     backend, arguments = (
         "nccl" if options.device == "cuda" else "gloo",
-        (options.tokens, options.rounds, options.device),
+        (options.tokens, options.rows, options.rounds, options.device),
     )
     by_link = {
         link: on_slow_link(options) if link == "slow" else spawn(options.ranks, measure, *arguments, backend=backend)
@@ -143,7 +148,7 @@ def main() -> None:
         moved = f", {found[0]['MB']:.1f} MB" if found and options.device == "cpu" and statistic == "best" else ""
         return " / ".join(f"{figures[statistic]:.2f}" for figures in found) + moved or "-"
 
-    names = [work.name for work in workloads(options.tokens)]
+    names = list(by_link[options.links[0]])
     for statistic in ("best", "median"):
         print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}, from the {statistic} times\n")
         table = ([work, *(cell(work, name, statistic) for name in CONTESTANTS)] for work in names)

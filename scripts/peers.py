@@ -4,7 +4,7 @@ The peers are given the same kernels as lit_cp, so that only the parallelism is 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
@@ -61,6 +61,14 @@ def whole_attention(work: Workload) -> Callable[..., Tensor]:
 
 def one_process(work: Workload, device: torch.device) -> Pass:
     return _pass(whole_attention(work), work.tensors(work.bounds[-1], device))
+
+
+def no_exchange(work: Workload, device: torch.device) -> Pass | None:
+    """The control: every rank works alone on its share of the heads. It shows what the machine allows."""
+    ranks = dist.get_world_size()
+    if work.kv_heads % ranks:
+        return None
+    return one_process(replace(work, heads=work.heads // ranks, kv_heads=work.kv_heads // ranks), device)
 
 
 def torch_ring(work: Workload, device: torch.device) -> Pass | None:
