@@ -42,7 +42,8 @@ class HeadExchange:
 
         def attend(stage: Stage) -> Sequence[Tensor]:
             stage_sinks = None if sinks is None else sinks[stage.q.start : stage.q.stop]
-            results.append(self._ring_for(stage).forward(*self._mine(qkv, stage.q, stage.kv), stage_sinks))
+            q, k, v = self._mine(qkv, stage.q, stage.kv)
+            results.append(self._ring_for(stage).forward(q, k, v, stage_sinks))
             return results[-1][:1]
 
         self._pipeline([q, k, v], qkv, attend, [out], fp8=self.ring.fp8)
@@ -158,5 +159,5 @@ def _heads(tensors: Sequence[Tensor], q: range, kv: range, held: Heads | None = 
     return [x.narrow(1, heads.start - first if heads else 0, len(heads)) for x, (heads, first) in zip(tensors, wanted)]
 
 
-def _side_by_side(stages: Sequence[Tensor]) -> Tensor:
+def _side_by_side(stages: tuple[Tensor, ...]) -> Tensor:
     return stages[0].contiguous() if len(stages) == 1 else torch.cat(stages, 1)

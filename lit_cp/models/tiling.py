@@ -95,21 +95,18 @@ def tile_block(block: nn.Module, size: int) -> None:
     for child in block.children():
         kind = type(child).__name__
         if "Norm" in kind:
-            wrap_forward(child, partial(_tiled_norm, child, size))
+            wrap_forward(child, partial(_if_long, _tagged_norm, child, size))
         elif kind.endswith("MLP") and not any(
             "expert" in name or "router" in name for name, _ in child.named_modules()
         ):
-            wrap_forward(child, partial(_tiled_mlp, child, size))
+            wrap_forward(child, partial(_if_long, _mlp_with_its_norm, child, size))
 
 
-def _is_long(args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> bool:
-    return len(args) == 1 and not kwargs and args[0].ndim == 3 and args[0].shape[1] > size
-
-
-def _tiled_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_long(args, kwargs, size):
-        return forward(*args, **kwargs)
-    return _tagged_norm(norm, size, forward, args[0])
+def _if_long(
+    in_tiles: Callable[..., Tensor], module: nn.Module, size: int, forward: Any, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    is_long = len(args) == 1 and not kwargs and args[0].ndim == 3 and args[0].shape[1] > size
+    return in_tiles(module, size, forward, args[0]) if is_long else forward(*args, **kwargs)
 
 
 @torch.compiler.disable
@@ -119,12 +116,6 @@ def _tagged_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], x: 
     if out.requires_grad and not any(type(part).__name__ == "Dropout" for part in norm.modules()):
         out.__dict__["lit_cp_source"] = (norm, forward, x, x._version + out._version)
     return out
-
-
-def _tiled_mlp(mlp: nn.Module, size: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_long(args, kwargs, size):
-        return forward(*args, **kwargs)
-    return _mlp_with_its_norm(mlp, size, forward, args[0])
 
 
 @torch.compiler.disable
