@@ -67,6 +67,7 @@ class Ring:
                 parts = kernel.backward(call, softmax, dout_, q_, k_, v_, out_, lse_)
                 for total, where, part in zip((dq, dk, dv), (call.q, call.k, call.k), parts):
                     total.add(where, part)
+                del dout_, q_, out_, lse_, k_, v_, parts, part  # before the next call makes its own
 
         def collect(returning: list[tuple[Step, Exchange]]) -> None:
             for step, exchange in returning:

@@ -17,6 +17,7 @@ from lit_cp.plan.schedule import Call, Rows
 # queries² × heads × head_dim is about this.
 _BREAK_EVEN = 2**23
 _BLOCK = 32  # the kernel takes this many queries at a time, or a multiple
+_LARGEST = 2048  # queries or keys; a tile's results are held beside the totals
 _WIDEST_MASK = 1024  # keys, beside the two slanted edges
 
 
@@ -54,11 +55,14 @@ def _pieces(call: Call, size: int) -> list[Call]:
 
 
 def _tiles(segment: Segment, size: int) -> Iterator[Segment]:
-    """Halve a segment until every part is unmasked, or is small."""
+    """Halve a segment until every part is small, and masked ones smaller still."""
     q, k, window = segment
-    too_wide = len(k) > 2 * len(q) + _WIDEST_MASK
-    slides = None not in window  # two slanted edges, and halving it adds one call where a triangle adds two
-    if window == FULL or (len(q) <= (size // 2 if slides else size) and not too_wide):
+    if window == FULL:
+        too_tall, too_wide = len(q) > _LARGEST, len(k) > _LARGEST
+    else:
+        slides = None not in window  # two slanted edges, and halving it adds one call where a triangle adds two
+        too_tall, too_wide = len(q) > (size // 2 if slides else size), len(k) > 2 * len(q) + _WIDEST_MASK
+    if not too_tall and not too_wide:
         yield segment
         return
     for block in [(q, half) for half in _halves(k)] if too_wide else [(half, k) for half in _halves(q)]:

@@ -61,7 +61,7 @@ def test_ring_ranks_with_unlike_whole_documents_make_the_same_exchanges():
 
 def check_smallest_tiles(lengths, causal, window):
     case = Case(lengths, heads=2, kv_heads=1, causal=causal, options={"window": window})
-    with mock.patch.object(cpu, "_BREAK_EVEN", 1), mock.patch.object(cpu, "_WIDEST_MASK", 50):
+    with mock.patch.multiple(cpu, _BREAK_EVEN=1, _WIDEST_MASK=50, _LARGEST=100):
         check_every_split(case)
 
 
