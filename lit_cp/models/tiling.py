@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.models import rng
@@ -79,6 +80,8 @@ class _Tiled(torch.autograd.Function):
                 dx[:, tile], *parts = torch.autograd.grad(
                     out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True
                 )
+                if isinstance(out, AsyncCollectiveTensor):  # nothing reads it, and torch keeps it until it is waited on
+                    out.wait()
                 totals = list(map(_accumulate, totals, parts))
                 del out, parts
         return None, None, None, dx, *totals

@@ -297,6 +297,17 @@ def test_tensor_parallelism_makes_four_all_reduces_a_layer():
     assert ranks.run(2, all_reduces_in_a_step) == [4 * 2] * 2
 
 
+def collectives_left_behind(options):
+    before = torch._C._distributed_c10d._get_work_registry_size()
+    fit(Module, samples(2), {"tensor_parallel_size": 2} | options)
+    return torch._C._distributed_c10d._get_work_registry_size() - before
+
+
+@pytest.mark.parametrize("options", [{"tile_size": 9}, {"tile_size": 9, "activation_checkpointing": True}], ids=str)
+def test_recomputation_leaves_no_collective_holding_memory(options):
+    assert ranks.run(2, collectives_left_behind, options) == [0, 0]
+
+
 class Projections(nn.Module):
     """They read one tensor: without gradients, with them, and after a change in place."""
 
