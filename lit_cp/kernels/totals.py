@@ -53,4 +53,4 @@ class Merge:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return (x.float() if x.itemsize < 4 else x).contiguous()
+    return x.to(accumulation_dtype(x.dtype)).contiguous()
