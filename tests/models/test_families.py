@@ -76,7 +76,8 @@ def test_transformers_gradient_checkpointing_with_two_forwards(reentrant):
 
 class OtherWaysToRead(Module):
     def loss(self, batch):
-        (last,) = self.model(batch["input_ids"], logits_to_keep=2, return_dict=False)
+        last = self.model(batch["input_ids"], logits_to_keep=2).logits
+        torch.testing.assert_close(self.model(batch["input_ids"], logits_to_keep=2, return_dict=False), (last,))
         loss, logits = self.model(**batch, return_dict=False, num_items_in_batch=50)
         output = self.model(input_ids=batch["input_ids"])
         with torch.no_grad():
