@@ -1,6 +1,6 @@
 """The contestants of the attention benchmark. Each builder returns a forward and backward pass, or None if it cannot.
 
-The peers are given the same kernels as lit_cp, so that only the parallelism is compared.
+The peers call the same fused kernels as lit_cp. On one causal document they do so without lit_cp's finer CPU tiles.
 """
 
 from collections.abc import Callable
