@@ -11,9 +11,9 @@ if _TYPE_CHECKING:
     from lit_cp.context.attention import attention, keep_attention
     from lit_cp.context.group import ContextParallelGroup, Layout
     from lit_cp.context.ulysses import ulysses
-    from lit_cp.models.outputs import token_log_probs
     from lit_cp.strategy.fabric import FabricContextParallelStrategy
     from lit_cp.strategy.trainer import ContextParallelStrategy
+    from lit_cp.transforms.outputs import token_log_probs
 
 __all__ = [
     "ContextParallelGroup",
@@ -38,7 +38,7 @@ _MODULES = {
     "all_to_all_async": "comm.collectives",
     "attention": "context.attention",
     "keep_attention": "context.attention",
-    "token_log_probs": "models.outputs",
+    "token_log_probs": "transforms.outputs",
     "ulysses": "context.ulysses",
 }
 

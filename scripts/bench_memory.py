@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from common import peak_bytes, print_table, return_freed_memory, seconds, spawn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from lit_cp.models.hf.estimate import Estimator, Hardware
-from lit_cp.models.mesh import build_mesh
-from lit_cp.models.options import Options
+from lit_cp.estimate.estimator import Estimator, Hardware
 from lit_cp.models.parallelize import parallelize
+from lit_cp.transforms.mesh import build_mesh
+from lit_cp.transforms.options import Options
 
 CPU, TILE = torch.device("cpu"), 256
 TILED = Options(activation_checkpointing=True, tile_size=TILE, ulysses_size=1)

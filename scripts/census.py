@@ -22,9 +22,9 @@ from common import spawn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lit_cp.models.hf.check import brief, find_fault
-from lit_cp.models.mesh import Mesh, build_mesh
-from lit_cp.models.options import Options
 from lit_cp.models.parallelize import parallelize
+from lit_cp.transforms.mesh import Mesh, build_mesh
+from lit_cp.transforms.options import Options
 
 TINY = {
     96: "vocab_size vocab_size_per_layer_input",

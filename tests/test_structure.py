@@ -8,7 +8,8 @@ import pytest
 import lit_cp
 
 PACKAGE = Path(lit_cp.__file__).parent
-ROOMS = ["plan", "kernels", "comm", "context", "models", "strategy", "finetune", "cli"]
+ROOMS = ["plan", "kernels", "comm", "context", "transforms", "models", "strategy", "estimate", "finetune", "cli"]
+FIRST_USE = {"torch": "kernels", "torch.distributed": "comm", "transformers": "models", "lightning": "strategy"}
 
 
 def imports(room):
@@ -23,8 +24,7 @@ def imports(room):
 def test_imports_point_one_way(room):
     level = ROOMS.index(room)
     banned = [f"lit_cp.{above}" for above in ROOMS[level + 1 :]]
-    banned += ["torch"] * (level < 1) + ["torch.distributed"] * (level < 2) + ["transformers"] * (level < 4)
-    banned += ["lightning"] * (level < 5)
+    banned += [library for library, lowest in FIRST_USE.items() if level < ROOMS.index(lowest)]
     assert not [name for name in imports(room) if name.startswith(tuple(banned))]
 
 

@@ -30,10 +30,10 @@ def main(arguments: list[str]) -> None:
     if given.devices > given.devices_per_node and given.devices % given.devices_per_node:
         parser.error(f"--devices {given.devices} is not a whole number of nodes of {given.devices_per_node}")
 
+    from lit_cp.estimate.estimator import Estimator, Hardware
     from lit_cp.finetune.pretrained import empty_model, load_config
     from lit_cp.models.hf.check import brief, find_fault, refusal
-    from lit_cp.models.hf.estimate import Estimator, Hardware
-    from lit_cp.models.options import Options
+    from lit_cp.transforms.options import Options
 
     config = load_config(given.model)
     if fault := find_fault(model := empty_model(config)):

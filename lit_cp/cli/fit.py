@@ -3,19 +3,13 @@
 import logging
 import os
 import warnings
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch import Trainer
 
+from lit_cp.cli.settings import build
 from lit_cp.finetune.data import TextData
-from lit_cp.finetune.metrics import MetricsFile, plot
-from lit_cp.finetune.module import CausalLM
-from lit_cp.strategy.trainer import ContextParallelStrategy
+from lit_cp.finetune.metrics import plot
 
 # Lightning's advice that does not apply here, and deprecations between the libraries that a user cannot act on.
 _NOISE = (
@@ -25,116 +19,13 @@ _NOISE = (
 )  # fmt: skip
 
 
-class RunCheckpoint(ModelCheckpoint):
-    """Also saves where training ends, whatever the schedule."""
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._last_global_step_saved != trainer.global_step and not trainer.fast_dev_run:
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
-
-
-class Progress(TQDMProgressBar):
-    def get_metrics(self, trainer: Trainer, pl_module: Any) -> Any:
-        shown = {"train_loss": "loss={:.3f}", "val_loss": "val={:.3f}", "tokens_per_second": "tokens/s={:,.0f}"}
-        shown |= {"peak_memory_gb": "peak memory={:.2f} GB"}
-        found = trainer.progress_bar_metrics
-        return dict(text.format(found[name]).split("=") for name, text in shown.items() if name in found)
-
-    def init_train_tqdm(self) -> Any:
-        bar = super().init_train_tqdm()
-        bar.bar_format = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
-        return bar
-
-
-class Announcement(Callback):
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if isinstance(trainer.strategy, ContextParallelStrategy):
-            head_dim = getattr(pl_module.config.get_text_config(), "head_dim", None) or 64
-            trainer.print(trainer.strategy.describe(trainer.precision, head_dim), flush=True)
-        if trainer.ckpt_path:
-            trainer.print(f"resuming at step {trainer.global_step} from {trainer.ckpt_path}", flush=True)
-
-
-class FitCLI(LightningCLI):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(RunCheckpoint, "checkpoint")
-        parser.set_defaults({"checkpoint.save_last": True, "checkpoint.save_top_k": 0})
-        parser.add_argument(
-            "--ckpt_path",
-            type=str | None,
-            help="A checkpoint to resume from, or 'last': the newest complete one in the run's folder, if any.",
-        )
-        parser.link_arguments("model.name", "data.tokenizer")
-        parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
-
-    def before_instantiate_classes(self) -> None:
-        """Defaults that depend on other settings."""
-        trainer, checkpoint = self.config.trainer, self.config.checkpoint
-        on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
-        tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
-        if trainer.accelerator == "auto":
-            trainer.accelerator = "cuda" if on_gpu else "cpu"
-        if trainer.devices == "auto" and (tasks or not on_gpu):
-            trainer.devices = int(tasks or 2)
-        if trainer.precision is None:
-            trainer.precision = "bf16-mixed" if on_gpu else "32-true"
-        if trainer.max_epochs is None:
-            trainer.max_epochs = 1 if trainer.max_steps == -1 and trainer.max_time is None else -1
-
-        checkpoint.dirpath = checkpoint.dirpath or str(Path(trainer.default_root_dir, "checkpoints"))
-        if checkpoint.monitor is not None and checkpoint.save_top_k == 0:
-            checkpoint.save_top_k = 1
-        schedules = (checkpoint.every_n_train_steps, checkpoint.every_n_epochs, checkpoint.train_time_interval)
-        if checkpoint.monitor is None and all(schedule is None for schedule in schedules):
-            checkpoint.train_time_interval = timedelta(minutes=30)
-
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        self.metrics = MetricsFile(config["default_root_dir"])
-        if config["logger"] is not False:
-            others = [] if config["logger"] in (None, True) else config["logger"]
-            config["logger"] = [self.metrics, *(others if isinstance(others, list) else [others])]
-        given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
-        if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
-            callbacks = [*callbacks, Progress()]
-        if config["enable_checkpointing"] is False:
-            callbacks = [callback for callback in callbacks if not isinstance(callback, RunCheckpoint)]
-        return super()._instantiate_trainer(config, [Announcement(), *callbacks])
-
-
-def _under_srun() -> bool:
-    return "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
-
-
-def build(arguments: list[str]) -> FitCLI:
-    nodes = os.environ.get("GROUP_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NNODES"))
-    return FitCLI(
-        CausalLM,
-        TextData,
-        args=arguments,
-        run=False,
-        auto_configure_optimizers=False,
-        seed_everything_default=0,
-        save_config_kwargs={"overwrite": True},
-        parser_kwargs={"prog": "lit-cp fit", "description": __doc__},
-        trainer_defaults={
-            "strategy": {"class_path": "lit_cp.ContextParallelStrategy"},
-            "num_nodes": int(nodes or 1),
-            "default_root_dir": "runs/lit-cp",
-            "gradient_clip_val": 1.0,
-            "log_every_n_steps": 1,
-            "num_sanity_val_steps": 0,
-            "enable_model_summary": False,
-        },
-    )
-
-
 def main(arguments: list[str]) -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    cli = build(arguments)
+    cli = build(arguments, __doc__)
     trainer, model, data = cli.trainer, cli.model, cli.datamodule
     training, validation = data.splits  # before other ranks are started, so that bad data gives one message
     trainer.print(f"data: {data.corpus.summary}; {len(training):,} to train on and {len(validation):,} to validate")

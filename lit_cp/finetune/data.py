@@ -18,7 +18,7 @@ from lit_cp.finetune.corpus import Corpus
 from lit_cp.finetune.examples import PLAIN_CHAT_TEMPLATE
 from lit_cp.finetune.pretrained import load_tokenizer
 from lit_cp.finetune.sources import Source
-from lit_cp.models.outputs import IGNORED
+from lit_cp.transforms.outputs import IGNORED
 
 
 class TextData(LightningDataModule):

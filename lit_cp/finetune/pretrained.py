@@ -17,7 +17,13 @@ from transformers import (
 END_OF_TEXT = "<|endoftext|>"
 
 
-def load_config(name: str | None, overrides: dict[str, Any] | None = None, trust_remote_code: bool = False) -> Any:
+def load_config(
+    name: str | None,
+    overrides: dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    *,
+    revision: str | None = None,
+) -> Any:
     """`overrides` replace the config's values; one that is a dict, such as rope_parameters, is merged into it."""
     if name is None:
         config = LlamaConfig(
@@ -28,7 +34,7 @@ def load_config(name: str | None, overrides: dict[str, Any] | None = None, trust
     else:
         _require_model(name)
         try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
         except ValueError as error:  # an unknown model type, or code that is not trusted
             raise ValueError(f"Cannot load {name}: {error}") from error
     text = config.get_text_config()
@@ -42,6 +48,26 @@ def load_config(name: str | None, overrides: dict[str, Any] | None = None, trust
     return config
 
 
+def build_model(
+    name: str | None, config: Any, lora: dict[str, Any] | None, trust_remote_code: bool, in_shards: bool
+) -> Any:
+    """The model to train. With `in_shards` its weights are left for the strategy to read."""
+    if name is None:
+        model = AutoModelForCausalLM.from_config(config)
+    elif in_shards:
+        model = empty_model(config, trust_remote_code)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    if lora is None:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    defaults = {"task_type": "CAUSAL_LM", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+    return get_peft_model(model, LoraConfig(**defaults | lora))
+
+
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     """On the meta device, in fp32. Under a strategy each rank then reads only its own shards of the weights."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
@@ -52,13 +78,13 @@ def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
 
-def load_tokenizer(name: str | None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str | None, trust_remote_code: bool = False, *, revision: str | None = None) -> Any:
     if name is None:
         return byte_tokenizer()
     _require_model(name)
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in ("tokenizer*", "vocab*")):
         raise ValueError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
 
 def byte_tokenizer() -> Any:

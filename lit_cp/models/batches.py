@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lit_cp.comm.agreement import agree
-from lit_cp.models.mesh import Mesh
+from lit_cp.transforms.mesh import Mesh
 
 _ADVICE = (
     "Ranks that share a sequence must be given the same batch. Let Lightning add the sampler, or build yours with "

@@ -12,16 +12,17 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lit_cp.comm.agreement import gather_objects
-from lit_cp.models import rng, tensor, weights
+from lit_cp.models import weights
 from lit_cp.models.batches import require_same_batch
-from lit_cp.models.fsdp import shard_parameters
-from lit_cp.models.gate import Gate
-from lit_cp.models.mesh import Mesh
-from lit_cp.models.modules import blocks, hf_models, wrap_forward
-from lit_cp.models.options import Options
-from lit_cp.models.recompute import checkpoint_blocks
-from lit_cp.models.tiling import tile_block
 from lit_cp.plan.degrees import choose_ulysses
+from lit_cp.transforms import rng, tensor
+from lit_cp.transforms.fsdp import shard_parameters
+from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.modules import blocks, hf_models, wrap_forward
+from lit_cp.transforms.options import Options
+from lit_cp.transforms.recompute import checkpoint_blocks
+from lit_cp.transforms.tiling import tile_block
 
 if TYPE_CHECKING:
     from lit_cp.models.hf.language_model import ShardedLanguageModel
@@ -74,8 +75,7 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
         checkpoint_blocks(blocks(module), options, mesh.device)
 
     shard_parameters(module, mesh, options)
-    if unread:
-        _read_weights(module, unread, torch.device("cpu") if options.cpu_offload else mesh.device)
+    weights.fill_shards(module, unread, mesh, torch.device("cpu") if options.cpu_offload else mesh.device)
     gate.attach(module)
     done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, gate, language_models)
     return done
@@ -171,14 +171,6 @@ def _compile_blocks(module: nn.Module, models: list[Any]) -> None:
         for model in set(models).intersection(outer.modules()) if compiler else ():
             for block in blocks(model):
                 block.forward = compiler(block.forward)
-
-
-def _read_weights(module: nn.Module, unread: dict[Any, set[str]], device: torch.device) -> None:
-    from lit_cp.models.hf.loading import load_shards
-
-    weights.allocate_meta_tensors(module, device)
-    for model, names in unread.items():
-        load_shards(model, names)
 
 
 def _on_first_rank(mesh: Mesh, fn: Callable[[], T]) -> T:

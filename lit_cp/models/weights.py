@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lit_cp.comm.agreement import agree
-from lit_cp.models.fsdp import local_part
-from lit_cp.models.mesh import Mesh
-from lit_cp.models.modules import hf_models
+from lit_cp.transforms.fsdp import local_part
+from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.modules import hf_models
 
 
 def initialise_meta_modules(module: nn.Module) -> dict[Any, set[str]]:
@@ -55,6 +55,15 @@ def _initialise_lora(layer: Any, model: Any) -> None:
         for factor in (layer.lora_A[adapter], layer.lora_B[adapter]):
             factor.to_empty(device="cpu").reset_parameters()
         layer.reset_lora_parameters(adapter, method)
+
+
+def fill_shards(module: nn.Module, unread: dict[Any, set[str]], mesh: Mesh, device: torch.device) -> None:
+    """Read what `initialise_meta_modules` left, now that the module is sharded."""
+    for model, names in unread.items():
+        from lit_cp.models.hf.loading import load_shards
+
+        allocate_meta_tensors(module, device)
+        load_shards(model, names)
 
 
 def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:

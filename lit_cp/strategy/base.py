@@ -18,10 +18,10 @@ from lit_cp.comm.agreement import agree, host_group
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Softmax
 from lit_cp.kernels.choose import candidates
-from lit_cp.models import rng
-from lit_cp.models.mesh import Mesh, build_mesh, degrees_for
-from lit_cp.models.options import Options
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
+from lit_cp.transforms import rng
+from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
+from lit_cp.transforms.options import Options
 
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 

@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lit_cp.comm.agreement import failing_together, host_group
-from lit_cp.models.mesh import Mesh
-from lit_cp.models.modules import hf_models
 from lit_cp.strategy import checkpoint_files as files
 from lit_cp.strategy.gradients import require_finite
+from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.modules import hf_models
 
 
 def optimizer_state(module: nn.Module, optimizer: Optimizer, sharded: bool) -> dict[str, Any]:

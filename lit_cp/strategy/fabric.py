@@ -40,6 +40,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         self._meet()
+        self.step = gradients.Step(self.mesh)
         self.precision.convert_module = lambda module: module  # type: ignore[method-assign]  # parallelize casts it
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -78,8 +79,12 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._reduce(tensor, group, reduce_op)
 
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        self.step.note_backward()
+        super().backward(tensor, module, *args, **kwargs)
+
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        gradients.require_finite(gradients.gradients_of(optimizer), self.mesh, "A gradient", "the step was not taken")
+        self.step.finish(optimizer, "A gradient", "the step was not taken", may_be_mended=True)
         result = super().optimizer_step(optimizer, **kwargs)
         for sharded in self._sharded:
             sharded.gate.after_update()
@@ -95,10 +100,10 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         error_if_nonfinite: bool = True,
     ) -> Tensor:
         """A norm that is not finite is refused by the optimizer's step."""
-        return gradients.clip_by_norm(gradients.gradients_of(optimizer), self.mesh, max_norm, float(norm_type))
+        return self.step.clip_by_norm(optimizer, max_norm, float(norm_type))
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        gradients.clip_by_value(gradients.gradients_of(optimizer), clip_val)
+        self.step.clip_by_value(optimizer, clip_val)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None

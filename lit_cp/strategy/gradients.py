@@ -1,7 +1,8 @@
 """Norms, clipping and finiteness of tensors that are sharded over different meshes."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lit_cp.models.fsdp import local_part
-from lit_cp.models.mesh import Mesh
+from lit_cp.transforms.fsdp import local_part
+from lit_cp.transforms.mesh import Mesh
 
 
 class NonFiniteError(FloatingPointError):
@@ -21,13 +22,19 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
     return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
-def total_norm(tensors: Iterable[Tensor], mesh: Mesh, order: float = 2.0) -> Tensor:
-    """The norm of the whole tensors together, on every rank. A value that several ranks hold counts once."""
-    parts = [torch.zeros((), device=mesh.device)]
+def total_norm(tensors: Iterable[Tensor], mesh: Mesh, order: float = 2.0, losses: Sequence[Tensor] = ()) -> Tensor:
+    """The norm of the whole tensors together, on every rank. A value that several ranks hold counts once.
+
+    It is NaN if one of any rank's `losses` is not finite, so that one message checks both.
+    """
+    alike = defaultdict(list)
     for x in tensors:
-        if local_part(x).numel():
-            norm = torch.linalg.vector_norm(local_part(x), order, dtype=torch.promote_types(x.dtype, torch.float32))
-            parts.append((norm if order == math.inf else norm**order / _copies(x, mesh)).to(mesh.device))
+        if (local := local_part(x)).numel():
+            alike[local.device, local.dtype, _copies(x, mesh)].append(local)
+    parts = [torch.zeros((), device=mesh.device), *(0 * loss.sum().to(mesh.device) for loss in losses)]
+    for (_, dtype, copies), group in alike.items():
+        norms = torch.stack(torch._foreach_norm(group, order, dtype=torch.promote_types(dtype, torch.float32)))
+        parts.append((norms.max() if order == math.inf else norms.pow(order).sum() / copies).to(mesh.device))
     total = torch.stack(parts).max() if order == math.inf else torch.stack(parts).sum()
     total = total.double()  # one dtype on all ranks, even those that hold nothing
     dist.all_reduce(total, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM, group=mesh.world)
@@ -42,23 +49,54 @@ def _copies(x: Tensor, mesh: Mesh) -> int:
 
 
 def scale(tensors: Iterable[Tensor], factor: Tensor | float) -> None:
+    alike = defaultdict(list)
     for x in map(local_part, tensors):
-        x.mul_(factor.to(x.device) if isinstance(factor, Tensor) else factor)
+        alike[x.device, x.dtype].append(x)
+    for (device, _), group in alike.items():
+        torch._foreach_mul_(group, factor.to(device) if isinstance(factor, Tensor) else factor)
 
 
-def clip_by_norm(gradients: list[Tensor], mesh: Mesh, max_norm: float, order: float = 2.0) -> Tensor:
-    norm = total_norm(gradients, mesh, order)
-    scale(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
-    return norm
+class Step:
+    """The gradients of the coming optimizer step. Clipping, the check for NaN and the log share one norm of them."""
 
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.losses: list[Tensor] = []  # of the backward passes since the last optimizer step
+        self.norm = torch.tensor(math.nan)  # the latest, before clipping
+        self._measured: object = None  # the parameter groups whose gradients `norm` still describes
 
-def clip_by_value(gradients: list[Tensor], limit: float) -> None:
-    for gradient in gradients:
-        local_part(gradient).clamp_(-limit, limit)
+    def note_backward(self, loss: Tensor | None = None) -> None:
+        self.losses += [] if loss is None else [loss.detach()]
+        self._measured = None
+
+    def clip_by_norm(self, optimizer: Optimizer, limit: float, order: float = 2.0) -> Tensor:
+        self._measure(optimizer, order)
+        scale(gradients_of(optimizer), (limit / (self.norm + 1e-6)).clamp(max=1.0))
+        return self.norm
+
+    def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
+        self._measure(optimizer)  # first, since clamping hides an overflow
+        for gradient in gradients_of(optimizer):
+            local_part(gradient).clamp_(-limit, limit)
+
+    def finish(self, optimizer: Optimizer, what: str, consequence: str, may_be_mended: bool) -> None:
+        """Refuse a loss or a gradient that is not finite. A user's own loop may have mended them since clipping."""
+        if self._measured is not optimizer.param_groups or (may_be_mended and not self.norm.isfinite()):
+            self._measure(optimizer)
+        self.losses, self._measured = [], None
+        _require_finite(self.norm, what, consequence)
+
+    def _measure(self, optimizer: Optimizer, order: float = 2.0) -> None:
+        self.norm = total_norm(gradients_of(optimizer), self._mesh, order, self.losses)
+        self._measured = optimizer.param_groups  # which Lightning's wrappers of an optimizer share with it
 
 
 def require_finite(tensors: Iterable[Tensor], mesh: Mesh, what: str, consequence: str) -> None:
-    if not total_norm(tensors, mesh).isfinite():
+    _require_finite(total_norm(tensors, mesh), what, consequence)
+
+
+def _require_finite(norm: Tensor, what: str, consequence: str) -> None:
+    if not norm.isfinite():
         raise NonFiniteError(
             f"{what} is non-finite (NaN or inf) on at least one rank, so {consequence}. Check the batch, lower the "
             "learning rate or clip gradients, and resume from the last checkpoint."
@@ -68,5 +106,5 @@ def require_finite(tensors: Iterable[Tensor], mesh: Mesh, what: str, consequence
 def allow_mixed_parameters(optimizer: Optimizer) -> None:
     """torch's multi-tensor kernels cannot take DTensors and plain tensors in one list."""
     for group in optimizer.param_groups:
-        if group.get("foreach", False) is None and len({isinstance(p, DTensor) for p in group["params"]}) > 1:
-            group["foreach"] = False
+        if len({isinstance(p, DTensor) for p in group["params"]}) > 1:
+            group.update({name: False for name in ("foreach", "fused") if name in group})

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.batches import fingerprint, require_same_batch
-from lit_cp.models.mesh import Mesh
 from lit_cp.strategy.signals import outlast_sigterm
+from lit_cp.transforms.mesh import Mesh
 
 
 class PeerDataConnector(_DataConnector):

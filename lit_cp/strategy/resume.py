@@ -19,8 +19,8 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_cp.comm.agreement import gather_objects
-from lit_cp.models import rng
 from lit_cp.strategy import checkpoint_files
+from lit_cp.transforms import rng
 
 Owed = Literal["nothing", "validation", "end of batch", "end of epoch"]  # what Lightning had still to do
 

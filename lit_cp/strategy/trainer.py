@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer import trainer as trainer_module
 from lightning.pytorch.trainer.states import TrainerFn
@@ -21,12 +22,12 @@ from torch.optim import Optimizer
 
 from lit_cp.comm.agreement import agree, failing_together, gather_objects
 from lit_cp.models.batches import require_same_batch
-from lit_cp.models.outputs import ShardedOutput
 from lit_cp.models.parallelize import Parallelized, settle_ulysses_size
 from lit_cp.strategy import checkpoint_files, checkpoint_state, gradients, loaders, preemption
 from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
 from lit_cp.strategy.hints import add_hint
 from lit_cp.strategy.resume import ResumableEpochLoop, ResumingConnector
+from lit_cp.transforms.outputs import ShardedOutput
 
 _SAME_USE = "FSDP needs every rank to use the same parameters in a step: add 0 times the unused output to the loss."
 _SAME_LENGTH = "Every rank must run the same batches and steps: give each data rank equally many batches."
@@ -58,10 +59,11 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP would keep inference tensors, which a later fit cannot use
         precision = trainer.precision_plugin
-        precision.clip_grad_by_norm = lambda opt, limit: gradients.clip_by_norm(
-            gradients.gradients_of(opt), self.mesh, limit
-        )
-        precision.clip_grad_by_value = lambda opt, limit: gradients.clip_by_value(gradients.gradients_of(opt), limit)
+        precision.clip_grad_by_norm = lambda optimizer, limit: self.step.clip_by_norm(optimizer, limit)
+        precision.clip_grad_by_value = lambda optimizer, limit: self.step.clip_by_value(optimizer, limit)
+        # Lightning refuses to clip for a fused optimizer, for the sake of a gradient scaler that is never used here.
+        precision.clip_gradients = partial(Precision.clip_gradients, precision)
+        precision._after_closure = partial(self._before_update, partial(type(precision)._after_closure, precision))
 
     def setup_environment(self) -> None:
         self._meet(self.lightning_module)
@@ -84,7 +86,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
             )
         _update_properties(self.model, device=self.root_device, dtype=TRUE_DTYPES.get(trainer.precision))
         rank_zero_info(f"lit_cp {self.describe(trainer.precision)}")
-        self._losses: list[Tensor] = []  # of the backward passes since the last optimizer step
+        self.step = gradients.Step(self.mesh)
         self._tokens, self._first_batch = 0, fitting
         self._uneven = ExitStack()
         self._in_step = True  # whether data ranks are known to run the same number of batches
@@ -136,7 +138,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
 
     @property
     def gradients_pending(self) -> bool:
-        return bool(self._losses)
+        return bool(self.step.losses)
 
     def on_train_start(self) -> None:
         self._loop.resume_between_epochs()
@@ -160,7 +162,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         return dict(output.eager) if isinstance(output, ShardedOutput) else output  # Lightning takes its "loss"
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        self._losses.append(closure_loss.detach())
+        self.step.note_backward(closure_loss)
         if self.weight_loss_by_tokens:  # the step's total is not known yet; optimizer_step divides by it
             tokens = self._take_token_count()
             self._tokens += tokens
@@ -175,20 +177,22 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         return closure_loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        def checked_closure() -> Any:
+        def weighted_closure() -> Any:
             loss, found = closure(), gradients.gradients_of(optimizer)
             if self.weight_loss_by_tokens and found:
                 gradients.scale(found, self._token_weight())
-            what = f"The loss or a gradient at step {self.trainer.global_step}"
-            gradients.require_finite(
-                [*self._losses, *found], self.mesh, what, "training stops before it reaches the weights"
-            )
-            self._losses, self._tokens = [], 0
+            self._tokens = 0
             return loss
 
-        result = super().optimizer_step(optimizer, checked_closure, model, **kwargs)
+        result = super().optimizer_step(optimizer, weighted_closure, model, **kwargs)
         self.sharded.gate.after_update()
         return result
+
+    def _before_update(self, hooks_and_clipping: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
+        hooks_and_clipping(model, optimizer)
+        what = f"The loss or a gradient at step {self.trainer.global_step}"
+        consequence = "training stops before it reaches the weights"
+        self.step.finish(optimizer, what, consequence, may_be_mended=not model.automatic_optimization)
 
     def _take_token_count(self) -> int:
         tokens = sum(model.trained_tokens for model in self.sharded.language_models)

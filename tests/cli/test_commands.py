@@ -11,7 +11,7 @@ import transformers
 import yaml
 
 from lit_cp.cli.main import COMMANDS
-from lit_cp.finetune.module import rate_factor
+from lit_cp.finetune.base import rate_factor
 from lit_cp.finetune.pretrained import byte_tokenizer
 from tests.cli.commands import call, column, fit
 from tests.training import tiny

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup, Layout
-from lit_cp.models.gate import Gate
 from lit_cp.models.hf.attention import UnsupportedModelError
 from lit_cp.models.hf.language_model import ShardedLanguageModel
 from lit_cp.models.hf.stand_in import VOCABULARY, stand_in
-from lit_cp.models.outputs import IGNORED
+from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.outputs import IGNORED
 
 TOLERANCE = 2e-4  # relative; fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
 

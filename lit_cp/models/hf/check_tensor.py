@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, quietly, relative_error
 from lit_cp.models.hf.stand_in import anatomy, stand_in
-from lit_cp.models.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, hf_regions, local_columns, obstacle
+from lit_cp.transforms.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, hf_regions, local_columns, obstacle
 
 
 def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:

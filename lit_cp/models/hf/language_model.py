@@ -24,12 +24,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.gate import Gate
 from lit_cp.models.hf.attention import IMPLEMENTATION, RUNNING, ShardedMask, UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
-from lit_cp.models.modules import blocks, wrap_forward
-from lit_cp.models.outputs import IGNORED, ShardedOutput, log_probs_of, next_tokens
-from lit_cp.models.tiling import current_autocast, tiled
+from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.modules import blocks, wrap_forward
+from lit_cp.transforms.outputs import IGNORED, ShardedOutput, log_probs_of, next_tokens
+from lit_cp.transforms.tiling import current_autocast, tiled
 
 _PER_TOKEN = {"input_ids", "inputs_embeds", "token_type_ids"}
 _CONSUMED = {

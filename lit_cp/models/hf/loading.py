@@ -9,7 +9,7 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig, PreTrainedModel, _get_resolved_checkpoint_files
 
-from lit_cp.models.fsdp import local_part
+from lit_cp.transforms.fsdp import local_part
 
 
 def initialise_meta_buffers(model: Any) -> None:

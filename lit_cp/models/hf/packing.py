@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.rows import upload
-from lit_cp.models.outputs import IGNORED
+from lit_cp.transforms.outputs import IGNORED
 
 # Without position_ids most families number every slot of a row. These count only tokens that are not padding.
 POSITIONS_SKIP_PADDING = ("opt",)

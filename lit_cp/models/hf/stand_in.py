@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_cp.models.hf.language_model import use_attention
 from lit_cp.models.hf.loading import initialise_meta_buffers
-from lit_cp.models.modules import is_stack, outermost
+from lit_cp.transforms.modules import is_stack, outermost
 
 VOCABULARY = 128
 SHORT = 5  # limits on distance and position are cut to this, so that a short probe crosses them

@@ -18,11 +18,12 @@ from transformers import AutoModelForCausalLM
 from lit_cp.context import operator
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Kernel
-from lit_cp.models import recompute, tiling, weights
-from lit_cp.models.gate import Gate
-from lit_cp.models.modules import blocks, is_stack, outermost
-from lit_cp.models.options import Options
+from lit_cp.models import weights
 from lit_cp.models.parallelize import shard_language_model
+from lit_cp.transforms import recompute, tiling
+from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.modules import blocks, is_stack, outermost
+from lit_cp.transforms.options import Options
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from lit_cp.models.mesh import Mesh
-from lit_cp.models.modules import blocks, outermost, parameter_uses
-from lit_cp.models.options import Options
+from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.modules import blocks, outermost, parameter_uses
+from lit_cp.transforms.options import Options
 
 
 def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:

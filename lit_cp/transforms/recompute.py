@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_cp.context.attention import keep_attention
-from lit_cp.models.modules import wrap_forward
-from lit_cp.models.options import Options
+from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.options import Options
 
 
 def checkpoint_blocks(blocks: list[nn.Module], options: Options, device: torch.device) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from lit_cp.models.hf.tracing import tensor_slice, trace
-from lit_cp.models.modules import blocks
-from lit_cp.models.options import Options
+from lit_cp.estimate.tracing import tensor_slice, trace
 from lit_cp.plan.degrees import choose_ulysses, divisors, traffic
 from lit_cp.plan.heads import STAGES
+from lit_cp.transforms.modules import blocks
+from lit_cp.transforms.options import Options
 
 # Each rung saves more memory than the one before, and takes more time.
 LADDER: tuple[dict[str, Any], ...] = (

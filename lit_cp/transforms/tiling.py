@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from lit_cp.kernels.base import accumulation_dtype
-from lit_cp.models import rng
-from lit_cp.models.modules import wrap_forward
+from lit_cp.transforms import rng
+from lit_cp.transforms.modules import wrap_forward
 
 TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
 

@@ -13,9 +13,9 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from lit_cp.models.fsdp import local_part
-from lit_cp.models.modules import wrap_forward
-from lit_cp.models.outputs import ShardedOutput
+from lit_cp.transforms.fsdp import local_part
+from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.outputs import ShardedOutput
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from lit_cp.models.modules import is_hf_model, outermost, parameter_uses, wrap_forward
+from lit_cp.transforms.modules import is_hf_model, outermost, parameter_uses, wrap_forward
 
 Style = str | tuple[int, ...] | ParallelStyle  # a tuple gives the widths of a fused projection's parts
 

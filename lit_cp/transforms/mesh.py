@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.options import Options
 from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
+from lit_cp.transforms.options import Options
 
 
 @dataclass(frozen=True)
