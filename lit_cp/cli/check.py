@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import textwrap
 
 
 def main(arguments: list[str]) -> None:
@@ -9,23 +10,33 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with a config.json")
     parser.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="default: %(default)s")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    parser.add_argument("--no-fuse", action="store_true", help="do not compile a layer, which takes up to a minute")
     options = parser.parse_args(arguments)
 
     from lit_cp.finetune.pretrained import empty_model, load_config
-    from lit_cp.models.hf.check import find_fault
+    from lit_cp.models.hf.check import find_fusion_fault, prove
     from lit_cp.models.hf.check_tensor import find_tensor_faults
+    from lit_cp.models.hf.describe import describe
     from lit_cp.plan.degrees import require_size
 
     require_size("--tensor-parallel-size", options.tensor_parallel_size, auto=False)
     config = load_config(options.model, trust_remote_code=options.trust_remote_code)
     model = empty_model(config, options.trust_remote_code)
     print(f"{options.model}: {type(model).__name__}, model type {config.model_type}")
-    if fault := find_fault(model):
-        print(f"context parallelism: refused, since {fault}")
+    proof = prove(model)
+    print(textwrap.indent(str(describe(model).without([claim for claim, _ in proof.doubted])), "  "))
+    if proof.fault:
+        print(f"context parallelism: refused, since {proof.fault}")
         sys.exit(1)
     print("context parallelism: exact")
+    for claim, fault in proof.doubted:
+        print(f"  without its {claim}: otherwise {fault}")
     faults = find_tensor_faults(model, options.tensor_parallel_size)
     verdict = "exact" if None in faults.values() else "no layer can be sharded, so use tensor_parallel_size=1"
     print(f"tensor parallelism over {options.tensor_parallel_size} ranks: {verdict}")
     for kind, fault in sorted(faults.items()):
         print(f"  {kind}: {'sharded' if fault is None else f'left whole, since {fault}'}")
+    if not options.no_fuse:
+        sys.stdout.flush()
+        fault = find_fusion_fault(model)
+        print(f"fusion, on this CPU: {'exact' if fault is None else f'left out, since {fault}'}")

@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from lit_cp.private import timeout_of
+
 _gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
@@ -24,7 +26,7 @@ def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if dist.get_backend_config(group) != "cuda:nccl":
         return group
     if group not in _gloo_twins:
-        timeout = group._get_backend(torch.device("cuda")).options._timeout
+        timeout = timeout_of(group)
         ranks = dist.get_process_group_ranks(group)
         _gloo_twins[group] = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
     return _gloo_twins[group]

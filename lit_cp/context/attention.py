@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from lit_cp.context import operator
 from lit_cp.context.group import Layout
+from lit_cp.context.kept import Kept
 from lit_cp.kernels.base import accumulation_dtype
 
 
@@ -63,7 +64,10 @@ def attention(
 
 def keep_attention() -> tuple[object, object]:
     """A `context_fn` for `torch.utils.checkpoint`: recomputation reuses attention's output, and so sends nothing."""
-    return create_selective_checkpoint_contexts(_keep_attention_policy)
+    if torch.compiler.is_compiling():  # the checkpoint itself is being traced
+        return create_selective_checkpoint_contexts(_keep_attention_policy)
+    kept = Kept()
+    return kept.recording(), kept.replaying()
 
 
 def _keep_attention_policy(context: object, op: object, *args: object, **kwargs: object) -> CheckpointPolicy:

@@ -5,12 +5,14 @@ Document bounds enter as a CPU tensor, so new ones are data and cause no recompi
 """
 
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from lit_cp.context.group import GROUPS, layout_facts
 from lit_cp.context.head_exchange import HeadExchange, empty_by_head
+from lit_cp.context.kept import Results, kept_or_computed
 from lit_cp.context.ring import Ring, Saved, sink_gradient
 from lit_cp.kernels.base import Softmax, accumulation_dtype
 from lit_cp.kernels.choose import candidates
@@ -43,9 +45,16 @@ _SETTINGS = (
 )
 _TENSOR_SETTINGS = 3
 
+# The facts that ranks have compared, under the storage of each layout's `cu_seqlens`.
+_agreed: WeakKeyDictionary[torch.UntypedStorage, set[str]] = WeakKeyDictionary()
 
-def run_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+
+def run_forward(*arguments: Any) -> Results:
     """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
+    return kept_or_computed(lambda: _attend(*arguments))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
     settings = Settings(*arguments)
     ring = _ring("attention", settings, q, v)
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
@@ -73,7 +82,7 @@ def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
     seed = 0 if settings.seed is None else int(settings.seed)
     softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
     kernels = candidates(group.kernel, q.device, q.dtype, max(q.shape[2], v.shape[2]), softmax)
-    group.agree(
+    facts = (
         layout_facts(operation, bounds, settings.causal, stride)
         | {
             "the shapes' batch size": settings.batch,
@@ -85,6 +94,10 @@ def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
         }
         | {name: getattr(settings, name) for name in ("window", "scale", "softcap", "dropout_p")}
     )
+    agreed = _agreed.setdefault(settings.cu_seqlens.untyped_storage(), set())
+    if repr(facts) not in agreed:  # once for each layout and set of options
+        group.agree(facts)
+        agreed.add(repr(facts))
     my_plan = plan(bounds, settings.causal, settings.window, group.size // stride, group.rank // stride)
     return Ring(group.process_group, group.rank, stride, my_plan, kernels, softmax, group.fp8)
 

@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from lit_cp.estimate.tracing import tensor_slice, trace
+from transformers import PreTrainedConfig
+
+from lit_cp.estimate.empty_rank import tensor_slice
+from lit_cp.estimate.tracing import trace
+from lit_cp.models.hf.describe import describe
 from lit_cp.plan.degrees import choose_ulysses, divisors, traffic
 from lit_cp.plan.heads import STAGES
-from lit_cp.transforms.modules import blocks
 from lit_cp.transforms.options import Options
+from lit_cp.transforms.room import USABLE, gathered_bytes, head_bytes
 
 # Each rung saves more memory than the one before, and takes more time.
 LADDER: tuple[dict[str, Any], ...] = (
@@ -20,7 +24,6 @@ LADDER: tuple[dict[str, Any], ...] = (
     {"activation_checkpointing": True, "activation_offload": True},
     {"activation_checkpointing": True, "activation_offload": True, "cpu_offload": True},
 )
-USABLE = 0.9  # of a device's memory; the rest is left for the CUDA context, NCCL and fragmentation
 HOST_ADAMW_RATE = 5e8  # parameters that a rank's CPU cores update in a second
 
 
@@ -52,53 +55,80 @@ class Estimate:
     tokens_per_second: float
 
 
+class _Weights(NamedTuple):
+    parameters: int  # of one tensor rank
+    shards: int
+    stored: int  # bytes a parameter
+    gathered: int
+    root: int  # bytes that FSDP holds whole, outside the layers
+    working: int  # and in all
+
+    @property
+    def state(self) -> float:
+        """A rank's bytes of weights, gradients and AdamW's two moments."""
+        return 4 * self.stored * self.parameters / self.shards
+
+
 class Estimator:
-    def __init__(self, config: Any, hardware: Hardware, precision: str) -> None:
-        self.config, self.hardware, self.precision = config.get_text_config(), hardware, precision
-        self.heads = self.config.num_attention_heads
-        self.kv_heads = getattr(self.config, "num_key_value_heads", None) or self.heads
+    def __init__(self, config: PreTrainedConfig, hardware: Hardware, precision: str) -> None:
+        self.hardware, self.precision = hardware, precision
         self._per_node = min(hardware.devices, hardware.devices_per_node)
-        self._slice = cache(lambda ranks: tensor_slice(config, ranks))
-        self._trace = cache(lambda options, *sizes: trace(self._slice(options.tensor_parallel_size), options, *sizes))
+        self._slice = cache(lambda ranks: describe(tensor_slice(config, ranks)))
+        self._trace = cache(lambda o, *sizes: trace(self._slice(o.tensor_parallel_size).model, o, *sizes))
+        attention = self._slice(1).attention
+        if attention is None:
+            raise ValueError("The model's attention heads are not known, so it cannot be estimated.")
+        self.heads, self.kv_heads, self.head_dim = attention.heads, attention.kv_heads, attention.head_dim
+        self.hidden_size = config.get_text_config().hidden_size
+
+    def room(self, options: Options) -> float:
+        """What `activation_checkpointing="auto"` would find free for the layers' activations, in bytes."""
+        weights, tile = self._weights(options), options.loss_tile(self.hardware.device_type)
+        held = weights.state * (not options.cpu_offload) + weights.working
+        return USABLE * self.hardware.memory - held - head_bytes(self._slice(options.tensor_parallel_size), tile)
+
+    def _weights(self, options: Options) -> _Weights:
+        anatomy, replicas = (
+            self._slice(options.tensor_parallel_size),
+            self.hardware.devices // options.tensor_parallel_size,
+        )
+        shards = replicas if options.shard_size == "auto" else options.shard_size
+        stored = 2 if self.precision == "bf16-true" else 4
+        gathered = 2 if options.gather_bf16 else stored
+        root, buffers = gathered_bytes(anatomy.model, [block.module for block in anatomy.blocks], gathered, stored)
+        total = sum(parameter.numel() for parameter in anatomy.model.parameters())
+        return _Weights(total, shards, stored, gathered, root, root + buffers)
 
     def estimate(self, options: Options, seq_len: int) -> Estimate:
         """`options` gives the context, tensor and Ulysses sizes as numbers."""
         machine, tensor = self.hardware, options.tensor_parallel_size
         context, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
-        model, replicas, tokens = self._slice(tensor), machine.devices // tensor, -(-seq_len // context)
-        shards = replicas if options.shard_size == "auto" else options.shard_size
+        anatomy, replicas, tokens = self._slice(tensor), machine.devices // tensor, -(-seq_len // context)
         on_device = replace(options, context_parallel_size="auto", cpu_offload=False)  # so that traces are shared
         activations = self._trace(
             on_device, tokens, min(context // ulysses, 4), ulysses, self.precision, machine.device_type
         )
 
-        per_block = [_parameters(block) for block in blocks(model)]
-        total, largest = _parameters(model), max(per_block)
-        root = total - sum(per_block)
-        stored = 2 if self.precision == "bf16-true" else 4
-        gathered = 2 if options.gather_bf16 else stored
-        state = 4 * stored * total / shards  # weights, gradients and AdamW's two moments
-        # FSDP holds the root, the block in use, the next one, and the last one's gradients. The root's own are reduced
-        # last, through a second copy, once the activations are gone.
-        working = gathered * (root + 3 * largest) + stored * largest
-        peak: float = working + max(activations.peak, (gathered + stored) * root)
-        host = activations.offloaded + state * options.cpu_offload
-        peak += state * (not options.cpu_offload) + host * (machine.device_type == "cpu")
+        total, shards, stored, gathered, root, working = held = self._weights(options)
+        # The root's gradients are reduced last, through a second copy, once the activations are gone.
+        peak: float = working + max(activations.peak, root * (1 + stored / gathered))
+        host = activations.offloaded + held.state * options.cpu_offload
+        peak += held.state * (not options.cpu_offload) + host * (machine.device_type == "cpu")
 
         width = 4 if self.precision == "32-true" else 2
-        head_dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
+        layers = sum(map(len, anatomy.stacks))
         again = options.recomputes and options.activation_checkpointing != "keep_attention"
         attention = traffic(self.heads // tensor, self.kv_heads // tensor, context, ulysses)
-        per_head = tokens * head_dim * width * len(per_block)
+        per_head = tokens * self.head_dim * width * layers
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
-        reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.config.hidden_size * width * len(per_block)
+        reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.hidden_size * width * layers
         weights = (2 * gathered + stored) * total * (shards - 1) / shards
 
         def link(ranks: int) -> float:
             return machine.node_link if ranks <= machine.devices_per_node else machine.network_link
 
-        flops = (6 + 2 * options.recomputes) * self._active(model) * tokens
-        flops += (3.5 + again) * 4 * self._pairs(seq_len) / context * self.heads / tensor * head_dim
+        flops = (6 + 2 * options.recomputes) * anatomy.active_parameters * tokens
+        flops += (3.5 + again) * anatomy.attention_flops(seq_len) / context
         hidden = fetched / link(context * tensor) + weights / link(shards * tensor)
         copied = (2 * activations.offloaded + options.cpu_offload * 3 * stored * total / shards) / machine.host_link
         seconds = max(flops / machine.flops, hidden, copied) + exchanged / STAGES / link(ulysses * tensor)
@@ -134,7 +164,7 @@ class Estimator:
 
     def _search(self, with_tensor: Callable[[int], Iterator[Estimate]], merit: Callable[..., Any]) -> list[Estimate]:
         """Tries larger tensor sizes only while they help, since each trace takes about a second."""
-        has_plan = "colwise" in (self.config.base_model_tp_plan or {}).values()
+        has_plan = any("colwise" in region.styles.values() for region in self._slice(1).regions)
         found: list[Estimate] = []
         for tensor in divisors(math.gcd(self._per_node, self.heads, self.kv_heads)) if has_plan else [1]:
             found = sorted([*found, *with_tensor(tensor)], key=merit, reverse=True)
@@ -159,22 +189,3 @@ class Estimator:
     def _options(self, base: Options, context: int, tensor: int, rung: dict[str, Any]) -> Options:
         ulysses = choose_ulysses(self.heads // tensor, self.kv_heads // tensor, context, self._per_node // tensor)
         return replace(base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses, **rung)
-
-    def _active(self, model: Any) -> float:
-        """Parameters that a token is multiplied by."""
-        experts = getattr(self.config, "num_local_experts", None) or getattr(self.config, "num_experts", None) or 1
-        share = (getattr(self.config, "num_experts_per_tok", None) or 1) / experts
-        lookup = 0 if self.config.tie_word_embeddings else _parameters(model.get_input_embeddings())
-        return sum(p.numel() * (share if ".experts." in name else 1) for name, p in model.named_parameters()) - lookup
-
-    def _pairs(self, seq_len: int) -> float:
-        """Query-key pairs of one head, over all layers."""
-        window = min(getattr(self.config, "sliding_window", None) or seq_len, seq_len)
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.config.num_hidden_layers
-        return sum(
-            w * (seq_len - w / 2) for w in (window if kind == "sliding_attention" else seq_len for kind in kinds)
-        )
-
-
-def _parameters(module: Any) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -48,7 +48,7 @@ class ContextParallelBase:
         tensor_parallel_size: int = 1,
         ulysses_size: int | Literal["auto", "all"] = "auto",
         fp8: bool = False,
-        activation_checkpointing: bool | Literal["keep_attention"] = False,
+        activation_checkpointing: bool | Literal["keep_attention", "auto"] = False,
         activation_offload: bool = False,
         cpu_offload: bool = False,
         tile_size: int | Literal["auto"] | None = "auto",
@@ -56,6 +56,8 @@ class ContextParallelBase:
         shard_size: int | Literal["auto"] = "auto",
         data_parallel_size: int | Literal["auto"] = "auto",
         gather_bf16: bool = False,
+        fuse: bool | Literal["auto"] = "auto",
+        activation_memory: float | None = None,
         kernel: str = "auto",
         check_model: bool = True,
         weight_loss_by_tokens: bool | None = None,
@@ -72,6 +74,7 @@ class ContextParallelBase:
                 "auto" picks the size that sends least, inside a node, with equally many heads on each rank.
             fp8: send attention's forward activations as FP8. This is the one option that is not exact.
             activation_checkpointing: recompute each layer in backward. "keep_attention" recomputes all but attention.
+                "auto" recomputes, and then offloads, only as many layers as memory demands.
             activation_offload: checkpoint each layer, and keep its input in host memory.
             cpu_offload: keep parameters, gradients and optimizer state in host memory.
             tile_size: tokens at a time in the loss and the MLP. "auto" tiles the MLP only with checkpointing; None
@@ -80,6 +83,9 @@ class ContextParallelBase:
             data_parallel_size: ranks with different batches; "auto" is what the other two sizes leave.
             gather_bf16: compute with bf16 copies of fp32 weights. It halves weight traffic and stored activations,
                 and rounds more than bf16-mixed alone does.
+            fuse: compile each layer, so that the work between its matrix products runs fused. "auto" does so for
+                Hugging Face models on CUDA; True anywhere, and for your own blocks too.
+            activation_memory: the GB that activation_checkpointing="auto" may fill; by default what is free.
             kernel: the attention kernel's name, or "auto" for the fastest that supports each call.
             check_model: prove on a short probe that a Hugging Face model shards exactly, and refuse it otherwise.
             weight_loss_by_tokens: make a step's gradient that of one batch with all its labelled tokens, across

@@ -24,6 +24,8 @@ def next_memory_option(options: Options) -> str:
     """In order of what each costs in time."""
     if options.tile_size is None:
         return "set tile_size='auto'"
+    if options.keep is None:
+        return "set activation_memory below the figure that was announced, or activation_offload=True"
     if not options.recomputes or options.activation_checkpointing == "keep_attention":
         return "set activation_checkpointing=True"
     if options.shard_size != "auto":

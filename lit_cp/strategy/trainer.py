@@ -195,14 +195,14 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         self.step.finish(optimizer, what, consequence, may_be_mended=not model.automatic_optimization)
 
     def _take_token_count(self) -> int:
-        tokens = sum(model.trained_tokens for model in self.sharded.language_models)
-        for model in self.sharded.language_models:
-            model.trained_tokens = 0
+        tokens = sum(head.trained_tokens for head in self.sharded.heads)
+        for head in self.sharded.heads:
+            head.trained_tokens = 0
         return tokens
 
     def _token_weight(self) -> float:
         """Undoes Lightning's mean over accumulation and FSDP's over data ranks, and divides by all the tokens."""
-        if not any(model.saw_labels for model in self.sharded.language_models):
+        if not any(head.saw_labels for head in self.sharded.heads):
             raise ValueError("weight_loss_by_tokens needs the loss from model(..., labels=...).loss. Leave it off.")
         total = sum(gather_objects(self._tokens, self.mesh.data))
         return self.trainer.accumulate_grad_batches * self.mesh.data.size() / max(total, 1)

@@ -1,6 +1,7 @@
 """FSDP2 over data × context, on every parameter of a module whose own `forward` may never be called."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,13 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from lit_cp.transforms.anatomy import Block
 from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import blocks, outermost, parameter_uses
+from lit_cp.transforms.modules import outermost, parameter_uses
 from lit_cp.transforms.options import Options
 
 
-def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:
+def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Sequence[Block]) -> None:
     """Units that the user's `configure_model` has sharded stay as they are."""
     theirs = {p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()}
     _require_all_replicas(theirs, mesh)
@@ -35,11 +37,11 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:
         ignored_params=_replicate_misfits([p for p in module.parameters() if p not in theirs], mesh),
     )
     uses = parameter_uses(module)
-    for block in blocks(module):
-        own = parameter_uses(block)
+    for block in blocks:
+        own = parameter_uses(block.module)
         if own and all(uses[parameter] == count and parameter not in theirs for parameter, count in own.items()):
-            unit = shard(block)
-            if _has_separate_experts(block) and hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit = shard(block.module)
+            if _has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
     if not isinstance(module, FSDPModule):
         shard(module, reshard_after_forward=False)

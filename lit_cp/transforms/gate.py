@@ -13,6 +13,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
+from lit_cp import private
 from lit_cp.transforms.fsdp import local_part
 from lit_cp.transforms.modules import wrap_forward
 from lit_cp.transforms.outputs import ShardedOutput
@@ -31,6 +32,7 @@ class Gate:
         self.root: Any = None  # until the module is sharded, code simply runs
         self.updates = 0  # optimizer steps so far
         self._open = self._holding = False
+        self._written: Tensor | None = None  # by the last training step
 
     def __call__(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         if self.root is None or (self._open and torch.compiler.is_compiling()):
@@ -56,9 +58,7 @@ class Gate:
 
     def attach(self, root: Any) -> None:
         """Take over from FSDP's own hooks on `root.forward`, which assume that it runs once in a step."""
-        state = root._get_fsdp_state()
-        state._pre_forward_hook_handle.remove()
-        state._post_forward_hook_handle.remove()
+        private.remove_forward_hooks(root)
         root.lit_cp_run = MethodType(lambda _, fn: fn(), root)
         register_fsdp_forward_method(root, "lit_cp_run")
         self.root, users = root, list(dict.fromkeys(_users_of_the_root(root)))
@@ -81,30 +81,34 @@ class Gate:
             getattr(owner, name).requires_grad_(parameter.requires_grad)
 
     def without_writes(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Call `fn` inside the open gate, and refuse a write to a gathered copy, which would be lost."""
+        """Call `fn` inside the open gate, and refuse a write to a gathered copy, which would be lost.
+
+        The refusal comes with the next update or call, since reading the answer at once would wait for the device.
+        """
+        self._refuse_writes()
         copies = {key: getattr(*key) for key, shard in self._sharded.items() if getattr(*key) is not shard}
         before, updates = _sample(copies.values()), self.updates
         result = fn(*args, **kwargs)
         still_gathered = updates == self.updates and all(getattr(*key) is copy for key, copy in copies.items())
-        if still_gathered and not torch.equal(before, _sample(copies.values())):
+        self._written = (before != _sample(copies.values())).any() if still_gathered else None
+        return result
+
+    def _refuse_writes(self) -> None:
+        written, self._written = self._written, None
+        if written:
             raise ValueError(
                 "training_step changed a weight in place. Inside a step, weights outside the model's layers are "
                 "temporary gathered copies, so the change would be lost. Make it in on_train_batch_end."
             )
-        return result
 
     def _leave_forward(self) -> None:
-        """After an error FSDP takes itself to be inside that pass for ever, and neither reshards nor reduces."""
         for unit in self._units():
-            state = unit._get_fsdp_state()
-            state._training_state, state._state_ctx.iter_forward_root = type(state._training_state).IDLE, None
-            state._state_ctx.post_backward_final_callback_queued = False
-            if state._fsdp_param_group is not None:
-                state._fsdp_param_group._training_state = state._training_state
+            private.leave_forward(unit)
 
     def abandon_step(self) -> None:
         """Drop a step that an error cut short, so that the module can be trained again."""
         self._leave_forward()
+        self._written = None
         self.root.zero_grad()  # gathered copies may hold part of a gradient
         for unit in self._units():
             unit.reshard()
@@ -121,6 +125,7 @@ class Gate:
     def after_update(self) -> None:
         self.updates += 1
         self.reshard()
+        self._refuse_writes()
 
     def reshard(self) -> None:
         """Gathered copies go stale at the next update, and an optimizer built on them would train nothing."""

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
+from lit_cp.private import set_timeout
 from lit_cp.transforms.options import Options
 
 
@@ -76,7 +77,7 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
         shape = {"replicate": data * context // int(options.shard_size), "shard": int(options.shard_size)}
     device_mesh = init_device_mesh(device.type, (*shape.values(), tensor), mesh_dim_names=(*shape, "tensor_parallel"))
     for process_group in device_mesh.get_all_groups():
-        dist.distributed_c10d._set_pg_timeout(timeout, process_group)  # a mesh gives its groups the default one
+        set_timeout(process_group, timeout)  # a mesh gives its groups the default one
 
     # "auto" is a ring until the model's heads are known.
     ulysses = (

@@ -1,12 +1,19 @@
 """Find the parts of an arbitrary module, and wrap their `forward` without renaming any parameter."""
 
 import functools
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from lit_cp.private import hook_tables
+
+Wrappers = dict[nn.Module, Callable[..., Any]]  # each is called as `wrapper(forward, ...)`
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
@@ -18,6 +25,50 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
         return wrapper(forward, *args, **kwargs)
 
     module.forward = wrapped
+
+
+@contextmanager
+def wrapped(wrappers: Wrappers) -> Iterator[None]:
+    """`wrap_forward`, for a while."""
+    before = {module: vars(module).get("forward") for module in wrappers}
+    for module, wrapper in wrappers.items():
+        vars(module)["forward"] = functools.partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        for module, forward in before.items():
+            del vars(module)["forward"]
+            if forward is not None:
+                vars(module)["forward"] = forward
+
+
+def _foreign_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
+    """The hooks on the module's parts, but for those of tensor parallelism and FSDP."""
+    for table in (table for part in module.modules() if part is not module for table in hook_tables(part)):
+        for key, hook in table.items():
+            if not (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "lit_cp.")):
+                yield table, key
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    return any(True for _ in _foreign_hooks(module))
+
+
+@contextmanager
+def without_foreign_hooks(module: nn.Module) -> Iterator[None]:
+    hooks = [(table, key, table[key]) for table, key in _foreign_hooks(module)]
+    for table, key, _ in hooks:
+        table[key] = lambda *args: None
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
+
+
+def has_inner_units(module: nn.Module) -> bool:
+    """Whether FSDP gathers some part of the module by itself."""
+    return any(isinstance(part, FSDPModule) for part in module.modules() if part is not module)
 
 
 def outermost(module: nn.Module, wanted: Callable[[nn.Module], bool], name: str = "") -> Iterator[tuple[str, Any]]:
@@ -49,9 +100,18 @@ def is_stack(module: nn.Module) -> bool:
     return all(type(child).forward is not nn.Module.forward and any(True for _ in child.children()) for child in module)
 
 
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """The transformer layers: the units of sharding and of activation checkpointing."""
-    return list(dict.fromkeys(block for _, stack in outermost(module, is_stack) for block in stack))
+def likeness(module: nn.Module) -> tuple[object, ...]:
+    """Equal for two layers that differ only in their weights' values and their index."""
+
+    def settings(part: nn.Module) -> list[tuple[str, object]]:
+        plain = ((key, value) for key, value in vars(part).items() if isinstance(value, int | float | str | None))
+        return [(key, value) for key, value in plain if not re.search("^_|idx|index|layer_(id|num)", key)]
+
+    def patches(part: nn.Module) -> tuple[int, ...]:
+        return "forward" in vars(part), *map(len, hook_tables(part))
+
+    parts = ((name, type(part), patches(part), *settings(part)) for name, part in module.named_modules())
+    return *parts, *((name, parameter.shape) for name, parameter in module.named_parameters())
 
 
 def parameter_uses(module: nn.Module) -> Counter[Any]:

@@ -6,32 +6,31 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from lit_cp.context.attention import keep_attention
-from lit_cp.transforms.modules import wrap_forward
-from lit_cp.transforms.options import Options
+from lit_cp.transforms.options import Keep
 
 
-def checkpoint_blocks(blocks: list[nn.Module], options: Options, device: torch.device) -> None:
-    policy: dict[str, Any] = (
-        {"context_fn": keep_attention} if options.activation_checkpointing == "keep_attention" else {}
-    )
-    offload = Offload(device) if options.activation_offload else None
+class Recomputation:
+    """`recomputation(keep, forward, ...)` is `forward(...)`, holding only what `keep` says until backward."""
 
-    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._offload = device, Offload(device)
+
+    def __call__(self, keep: Keep, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if keep is Keep.ALL or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        with torch.autograd.graph.saved_tensors_hooks(offload.pack, offload.unpack) if offload else nullcontext():
+        policy: dict[str, Any] = {}
+        if keep in (Keep.ATTENTION, Keep.ATTENTION_AND_ON_HOST):
+            policy["context_fn"] = keep_attention
+        offloads = keep in (Keep.ON_HOST, Keep.ATTENTION_AND_ON_HOST)
+        with saved_tensors_hooks(self._offload.pack, self._offload.unpack) if offloads else nullcontext():
             # checkpoint replays the random stream of only those devices that a positional tensor is on.
-            marker = torch.empty(0, device=device)
+            marker = torch.empty(0, device=self._device)
             return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False, **policy)
-
-    for block in blocks:
-        if getattr(block, "gradient_checkpointing", False):  # transformers' own would recompute a second time
-            block.__dict__["gradient_checkpointing"] = False
-        wrap_forward(block, recomputed)
 
 
 def to_host(x: Tensor) -> Tensor:

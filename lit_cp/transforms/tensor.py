@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from lit_cp.private import tensor_tables, version
 from lit_cp.transforms.modules import is_hf_model, outermost, parameter_uses, wrap_forward
 
 Style = str | tuple[int, ...] | ParallelStyle  # a tuple gives the widths of a fused projection's parts
@@ -38,6 +39,8 @@ class Region:
     name: str
     module: Any
     styles: dict[str, Style]
+    heads: tuple[int, int] = (0, 0)  # query and KV heads, if it is attention and they are known
+    input_is_constant: bool = False  # it is known not to change a tensor in place between its column projections
 
     @property
     def kind(self) -> str:
@@ -60,14 +63,6 @@ class Region:
         return (width,) * (total // width)
 
 
-def hf_regions(model: Any) -> list[Region]:
-    """Embeddings, the output head and experts stay whole on each tensor rank: a sharded head would untie weights."""
-    plan = {pattern: style for pattern, style in (model.tp_plan or {}).items() if style in STYLES}
-    head = model.get_output_embeddings()
-    regions = [region for region in _regions(model, plan) if all(region.child(n) is not head for n in region.styles)]
-    return [region for region in regions if "*" in region.kind]
-
-
 def declared_regions(module: nn.Module) -> list[Region]:
     """The regions of `tp_plan` attributes on the user's own modules."""
     found = []
@@ -83,13 +78,13 @@ def declared_regions(module: nn.Module) -> list[Region]:
                     f"tp_plan gives {pattern!r} the style {style!r}. Use one of {STYLES}, a torch ParallelStyle, or a "
                     "tuple with the widths of a fused projection's parts."
                 )
-            if not _regions(owner, {pattern: style}):
+            if not regions_of(owner, {pattern: style}):
                 raise ValueError(f"tp_plan names {pattern!r}, but {type(owner).__name__} has no such submodule.")
-        found += _regions(owner, plan, prefix)
+        found += regions_of(owner, plan, prefix)
     return found
 
 
-def _regions(owner: nn.Module, plan: dict[str, Style], prefix: str = "") -> list[Region]:
+def regions_of(owner: nn.Module, plan: dict[str, Style], prefix: str = "") -> list[Region]:
     patterns = {re.compile(re.escape(pattern).replace(r"\*", r"[^.]+")): style for pattern, style in plan.items()}
     styles: dict[str, dict[str, Style]] = defaultdict(dict)
     names = [name for name, _ in owner.named_modules()]
@@ -101,12 +96,9 @@ def _regions(owner: nn.Module, plan: dict[str, Style], prefix: str = "") -> list
 
 def obstacle(region: Region, ranks: int) -> str | None:
     """Why the region cannot be split over `ranks`, if it cannot."""
-    if "colwise" in region.styles.values() and "Attention" in type(region.module).__name__:
-        config = getattr(region.module, "config", None)
-        heads = getattr(config, "num_attention_heads", None) or ranks
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        if heads % ranks or kv_heads % ranks:
-            return f"its {heads}/{kv_heads} heads do not divide by {ranks}"
+    heads, kv_heads = region.heads
+    if "colwise" in region.styles.values() and (heads % ranks or kv_heads % ranks):
+        return f"its {heads}/{kv_heads} heads do not divide by {ranks}"
     uses = parameter_uses(region.module)
     for name, style in region.styles.items():
         if isinstance(style, ParallelStyle) or style in (SUMMED_PARAMETERS, SUMMED_ROPE_KEY):
@@ -148,7 +140,7 @@ def shard_region(region: Region, mesh: DeviceMesh) -> None:
                     _shard_fused(linear, widths, mesh)
     by_columns = [region.child(n) for n, style in region.styles.items() if str(style).startswith("colwise")]
     if len(by_columns) > 1:
-        shared = _SharedInputs(mesh)
+        shared = _SharedInputs(mesh, region.input_is_constant)
         wrap_forward(region.module, shared.during)
         for projection in by_columns:
             getattr(projection, "base_layer", projection).register_forward_pre_hook(shared.convert, prepend=True)
@@ -157,14 +149,14 @@ def shard_region(region: Region, mesh: DeviceMesh) -> None:
 class _SharedInputs:
     """Column projections of one tensor get one DTensor of it, so that backward adds up their parts and sends once."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
-        self._seen: dict[tuple[Tensor, int], DTensor] | None = None  # kept no longer than the region's forward
+    def __init__(self, mesh: DeviceMesh, is_constant: bool) -> None:
+        self._mesh, self._is_constant = mesh, is_constant
+        self._seen: list[tuple[Tensor, int, DTensor]] | None = None  # kept no longer than the region's forward
 
     def during(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not self._is_constant:  # compiled code cannot see a change in place
             return forward(*args, **kwargs)
-        self._seen = {}
+        self._seen = []
         try:
             return forward(*args, **kwargs)
         finally:
@@ -174,9 +166,13 @@ class _SharedInputs:
         (x,) = args
         if self._seen is None or isinstance(x, DTensor) or not (x.requires_grad and torch.is_grad_enabled()):
             return None
-        if (x, x._version) not in self._seen:
-            self._seen[x, x._version] = DTensor.from_local(x, self._mesh, [Replicate()], run_check=False)
-        return (self._seen[x, x._version],)
+        changes = 0 if torch.compiler.is_compiling() else version(x)
+        for earlier, changes_then, converted in self._seen:
+            if earlier is x and changes_then == changes:
+                return (converted,)
+        converted = DTensor.from_local(x, self._mesh, [Replicate()], run_check=False)
+        self._seen.append((x, changes, converted))
+        return (converted,)
 
 
 def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:
@@ -199,12 +195,13 @@ def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
 def _with_summed_parameters(
     module: Any, mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    parameters = dict(module.named_parameters(recurse=False))
-    module._parameters.update({name: _summing_gradient(value, mesh) for name, value in parameters.items()})
+    table, _ = tensor_tables(module)
+    parameters = {name: value for name, value in table.items() if value is not None}
+    table.update({name: _summing_gradient(value, mesh) for name, value in parameters.items()})
     try:
         return forward(*args, **kwargs)
     finally:
-        module._parameters.update(parameters)
+        table.update(parameters)
 
 
 def _with_summed_tail(width: int, mesh: DeviceMesh, forward: Callable[..., Tensor], x: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.kernels.base import accumulation_dtype
+from lit_cp.private import version, wait_for
 from lit_cp.transforms import rng
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.anatomy import Block
+from lit_cp.transforms.modules import Wrappers
 
 TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
 
@@ -24,6 +26,11 @@ def current_autocast(device_type: str) -> Callable[[], torch.autocast]:
     """Makes contexts that bring back the present autocast state."""
     dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
     return partial(torch.autocast, device_type, dtype, enabled, cache_enabled=False)
+
+
+def forgetting(saved: Callable[[Tensor], None] | None = None) -> saved_tensors_hooks:
+    """Inside, code runs as it does in training but keeps nothing for backward. `saved` is shown what it would."""
+    return saved_tensors_hooks(saved or (lambda x: None), lambda nothing: nothing)
 
 
 @torch.compiler.disable
@@ -59,7 +66,8 @@ class _Tiled(torch.autograd.Function):
         ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
         out = None
         for tile in tiles(x.shape[1], size):
-            part = fn(x[:, tile], tile)
+            with torch.enable_grad(), ctx.autocast(), forgetting():  # as in backward, so that it is compiled once
+                part = fn(_piece(x, tile), tile).detach()
             if out is None:
                 out = part.new_empty(*x.shape[:2], *part.shape[2:])
             out[:, tile] = part
@@ -74,17 +82,22 @@ class _Tiled(torch.autograd.Function):
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
         with rng.replaying(ctx.rng, x.device):
             for tile in tiles(x.shape[1], ctx.size):
-                piece = x[:, tile].detach().requires_grad_()
+                piece = _piece(x, tile)
                 with torch.enable_grad(), ctx.autocast():
                     out = ctx.fn(piece, tile)
                 dx[:, tile], *parts = torch.autograd.grad(
                     out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True
                 )
-                if isinstance(out, AsyncCollectiveTensor):  # nothing reads it, and torch keeps it until it is waited on
-                    out.wait()
+                wait_for(out)  # nothing reads it
                 totals = list(map(_accumulate, totals, parts))
                 del out, parts
         return None, None, None, dx, *totals
+
+
+def _piece(x: Tensor, tile: slice) -> Tensor:
+    """With the strides of a tensor of its own."""
+    part = x[:, tile]
+    return part.flatten().view(part.shape).detach().requires_grad_()
 
 
 def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
@@ -93,16 +106,10 @@ def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     return part.to(accumulation_dtype(part.dtype), copy=True) if total is None else total.add_(part)
 
 
-def tile_block(block: nn.Module, size: int) -> None:
-    """Tile a transformer layer's norms and dense MLPs. Mixtures of experts stay whole: their routers are recorded."""
-    for child in block.children():
-        kind = type(child).__name__
-        if "Norm" in kind:
-            wrap_forward(child, partial(_if_long, _tagged_norm, child, size))
-        elif kind.endswith("MLP") and not any(
-            "expert" in name or "router" in name for name, _ in child.named_modules()
-        ):
-            wrap_forward(child, partial(_if_long, _mlp_with_its_norm, child, size))
+def tiling_wrappers(block: Block, size: int) -> Wrappers:
+    """For a layer's norms and dense MLPs. Mixtures of experts stay whole: their routers are recorded."""
+    norms = {norm: partial(_if_long, _tagged_norm, norm, size) for norm in block.norms}
+    return {**norms, **{mlp: partial(_if_long, _mlp_with_its_norm, mlp, size) for mlp in block.mlps}}
 
 
 def _if_long(
@@ -116,14 +123,14 @@ def _if_long(
 def _tagged_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     """The result remembers how it was made, so that an MLP can save the norm's input in its place."""
     out = tiled(lambda tile, _: forward(tile), x, size, norm.parameters())
-    if out.requires_grad and not any(type(part).__name__ == "Dropout" for part in norm.modules()):
-        out.__dict__["lit_cp_source"] = (norm, forward, x, x._version + out._version)
+    if out.requires_grad and not any(isinstance(part, nn.Dropout) for part in norm.modules()):
+        out.__dict__["lit_cp_source"] = (norm, forward, x, version(x) + version(out))
     return out
 
 
 @torch.compiler.disable
 def _mlp_with_its_norm(mlp: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     norm, normalise, source, versions = x.__dict__.get("lit_cp_source", (None,) * 4)
-    if norm is None or source._version + x._version != versions:  # not a norm's output, or changed in place since
+    if norm is None or version(source) + version(x) != versions:  # not a norm's output, or changed in place since
         return tiled(lambda tile, _: forward(tile), x, size, mlp.parameters())
     return tiled(lambda tile, _: forward(normalise(tile)), source, size, [*norm.parameters(), *mlp.parameters()])

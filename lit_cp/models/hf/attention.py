@@ -1,5 +1,6 @@
 """The attention and mask functions that transformers calls in a sharded model."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
 from lit_cp.models.hf.packing import Packing
@@ -31,6 +32,17 @@ class ShardedMask:
 
 # Set while the model's backbone runs, which is when it builds its masks. Layers never read it.
 RUNNING: ContextVar[ShardedMask | None] = ContextVar("lit_cp_running", default=None)
+
+
+def use_attention(model: nn.Module, implementation: str) -> None:
+    """Gives the model configs of its own first, since it may share them with a model that is not being changed."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(module.__dict__.get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(module.config, copies)
+    for config in copies.values():
+        if isinstance(config, PreTrainedConfig):
+            config._attn_implementation_internal = implementation
 
 
 def make_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> ShardedMask:

@@ -1,30 +1,37 @@
-"""The model check: run a stand-in whole and in shards on a short probe, and refuse the model if the two differ.
+"""The model check: prove an anatomy on a stand-in, whole against sharded, forward and backward, on a short probe.
 
-The shards run the real wrappers, on two threads of this process. So the check needs no process group, and a model
-that fails on one shard only cannot hang it.
+The shards run the real wrappers, with tiles, recomputation and the fused loss. A claim that fails is given up, and
+the model is refused only if it is still not exact without any.
 """
 
-import logging
-import re
-import threading
-import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from lit_cp.context.attention import attention
-from lit_cp.context.group import ContextParallelGroup, Layout
+from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.attention import UnsupportedModelError
-from lit_cp.models.hf.language_model import ShardedLanguageModel
-from lit_cp.models.hf.stand_in import VOCABULARY, stand_in
+from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.shard import shard_model
+from lit_cp.models.hf.stand_in import VOCABULARY, quietly, stand_in, structure
+from lit_cp.models.hf.thread_ring import ThreadGroup, attend_gathered, on_threads
+from lit_cp.transforms.anatomy import Claim
+from lit_cp.transforms.fusion import Fusion, brief
 from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.layers import Setting
+from lit_cp.transforms.options import Options
 from lit_cp.transforms.outputs import IGNORED
 
+__all__ = ["Proof", "brief", "find_fault", "find_fusion_fault", "probe_batch", "prove", "refusal", "relative_error"]
+
 TOLERANCE = 2e-4  # relative; fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
+GRADIENT_TOLERANCE = 1e-3
+_TILE = 9  # so that each shard of the probe has two
+_LARGEST_TRAINED = 2**21  # a larger parameter gets no gradient, which would take memory; those before it still do
 
 # What a short probe in evaluation mode cannot see.
 DENIED_TYPES = {
@@ -35,48 +42,63 @@ DENIED_SETTINGS = {
     "layerdrop": "with layerdrop, ranks would skip different layers; set it to 0",
     "decoder_layerdrop": "with decoder_layerdrop, ranks would skip different layers; set it to 0",
 }
-_MIXERS = re.compile(r"Mamba|Mixer|Conv1d|ShortConv|Recurrent|Rglru|Rwkv|LSTM|GRU|Delta|LinearAttention|Lightning")
+
+Observed = dict[str, Tensor]
 
 
-def find_fault(model: Any) -> str | None:
+@dataclass(frozen=True)
+class Proof:
+    fault: str | None = None  # why the model is not exact under context parallelism
+    doubted: tuple[tuple[Claim, str], ...] = ()  # the claims that it is exact without, and what each did
+
+
+def find_fault(model: PreTrainedModel) -> str | None:
     """Why `model` is not exact under context parallelism, or None if it is."""
-    config = model.config.get_text_config()
-    if config.model_type in DENIED_TYPES:
-        return DENIED_TYPES[config.model_type]
-    if denied := [reason for name, reason in DENIED_SETTINGS.items() if getattr(config, name, 0)]:
-        return denied[0]
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
-        return "activated LoRA picks its tokens by their index in the row"
-    if model.config.is_encoder_decoder:
-        return "it is an encoder-decoder model, and only causal decoders are sharded"
-    with quietly(), torch.no_grad():
-        try:
-            whole_model = stand_in(model)
-            batch = probe_batch(whole_model)
-            expected = _observe(whole_model, batch)
-        except Exception as error:
-            return f"the probe could not run it on one device ({brief(error)})"
-        try:
-            found = _observe_in_shards(model, batch)
-        except UnsupportedModelError as error:
-            return _likely_cause(model) or str(error)
-        except Exception as error:
-            return _likely_cause(model) or f"its forward fails when sharded ({brief(error)})"
-    for name, whole in expected.items():
-        if not (error_size := max(relative_error(shards[name], whole) for shards in found)) <= TOLERANCE:
-            cause = _likely_cause(model) or "something other than attention depends on other tokens, or on their index"
-            return f"{cause}; sharding changed its {name} by {error_size:.1e} on the probe"
-    return None
+    return prove(model).fault
 
 
-def refusal(model: Any, fault: str) -> UnsupportedModelError:
+def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
+    if denied := _denied(model):
+        return Proof(denied)
+    with quietly():
+        try:
+            copy = _trainable(stand_in(model))
+            batch = probe_batch(copy)
+            expected = _observe(structure(copy), batch)
+        except Exception as error:
+            return Proof(f"the probe could not run it on one device ({brief(error)})")
+        fault_without = partial(
+            _fault, copy, batch, expected, Options(tile_size=_TILE, activation_checkpointing=recomputes)
+        )
+        claims: tuple[Claim, ...] = get_args(Claim)
+        if fault_without(()) is None:
+            return Proof()
+        if fault := fault_without(claims):
+            return Proof(fault)
+        faults = {claim: fault_without(tuple(other for other in claims if other != claim)) for claim in claims}
+        doubted = tuple((claim, fault) for claim, fault in faults.items() if fault)
+        return Proof(doubted=doubted or tuple((claim, "the claims fail together") for claim in claims))
+
+
+def find_fusion_fault(model: PreTrainedModel) -> str | None:
+    """Why a stand-in's layers do not compile to the same result on this machine's CPU, or None if they do."""
+    fusion = Fusion(lambda value: [value], lambda message: None)
+    with quietly():
+        copy = _trainable(stand_in(model))
+        setting = Setting(Options(), torch.device("cpu"), fusion=fusion)
+        shard_model(describe(copy).without(["fused head"]), ContextParallelGroup.alone(), Gate(), setting)
+        _observe(copy, probe_batch(copy))
+    return fusion.fault
+
+
+def refusal(model: PreTrainedModel, fault: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"{type(model).__name__} (model type {model.config.model_type!r}) cannot be sharded exactly: {fault}. Train it "
         "with another strategy or, if you know that it is exact, pass check_model=False."
     )
 
 
-def probe_batch(model: Any) -> dict[str, Any]:
+def probe_batch(model: PreTrainedModel) -> dict[str, Any]:
     """Rows with left and right padding. There are three, so that one is cut even if the model ignores its mask."""
     vocabulary = min(VOCABULARY, getattr(model.config.get_text_config(), "vocab_size", VOCABULARY))
     ids = torch.randint(min(3, vocabulary - 1), vocabulary, (3, 20), generator=torch.Generator().manual_seed(0))
@@ -88,76 +110,71 @@ def probe_batch(model: Any) -> dict[str, Any]:
     return batch
 
 
-def _observe(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+def _denied(model: PreTrainedModel) -> str | None:
+    config = model.config.get_text_config()
+    if config.model_type in DENIED_TYPES:
+        return DENIED_TYPES[config.model_type]
+    if denied := [reason for name, reason in DENIED_SETTINGS.items() if getattr(config, name, 0)]:
+        return denied[0]
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        return "activated LoRA picks its tokens by their index in the row"
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder model, and only causal decoders are sharded"
+    return None
+
+
+def _trainable(model: PreTrainedModel) -> PreTrainedModel:
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.numel() <= _LARGEST_TRAINED)
+    return model
+
+
+def _observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
     real = batch["attention_mask"].bool()
-    if "labels" not in batch:  # any other head reads gathered hidden states, and needs no check
-        return {"hidden states": model.base_model(**batch).last_hidden_state[real]}
-    output = model(**batch)
-    return {"logits": output.logits[real], "loss": output.loss}
+    with torch.enable_grad():
+        if "labels" in batch:
+            output = model(**batch)
+            loss, found = output.loss, {"logits": output.logits[real], "loss": output.loss}
+        else:  # any other head reads gathered hidden states, and needs no check
+            hidden = model.base_model(**batch).last_hidden_state[real]
+            loss, found = hidden.sin().mean(), {"hidden states": hidden}
+    trained = {f"gradient of {name}": p for name, p in model.named_parameters() if p.requires_grad}
+    gradients = torch.autograd.grad(loss, [*trained.values()], materialize_grads=True) if loss.requires_grad else ()
+    return {name: x.detach() for name, x in found.items()} | dict(zip(trained, gradients))
 
 
-def _observe_in_shards(model: Any, batch: dict[str, Any]) -> list[dict[str, Tensor]]:
-    barrier, board = threading.Barrier(2, timeout=300), [torch.empty(0)] * 2
-    copy = stand_in(model)
-    group = _ThreadGroup(barrier, board)
-    ShardedLanguageModel(copy, group, Gate(), tile=None, attend=_attend_gathered)
+def _fault(
+    model: PreTrainedModel, batch: dict[str, Any], expected: Observed, options: Options, given_up: tuple[Claim, ...]
+) -> str | None:
+    def prepare(group: ThreadGroup) -> Callable[[], Observed]:
+        own = structure(model)  # some adapters change their module while they run
+        setting = Setting(options, torch.device("cpu"), tries_loss=False)
+        shard_model(describe(own).without(given_up), group, Gate(), setting, attend=attend_gathered)
+        return partial(_observe, own, batch)
 
-    def shard(rank: int) -> dict[str, Tensor]:
-        group.thread.rank = rank
-        try:
-            with torch.no_grad():
-                return _observe(copy, batch)
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(2) as pool:
-        runs = [pool.submit(shard, rank) for rank in range(2)]
-    return [
-        run.result() for run in sorted(runs, key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
-    ]
-
-
-class _ThreadGroup(ContextParallelGroup):
-    """A ring of two threads."""
-
-    def __init__(self, barrier: threading.Barrier, board: list[Tensor]) -> None:
-        self.size, self.ulysses_size, self.thread = 2, 1, threading.local()
-        self._barrier, self._board = barrier, board
-
-    @property
-    def rank(self) -> int:  # type: ignore[override]
-        return self.thread.rank
-
-    def share(self, x: Tensor) -> list[Tensor]:
-        self._board[self.rank] = x
-        self._barrier.wait()
-        both = list(self._board)
-        self._barrier.wait()
-        return both
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return torch.stack(self.share(x)).sum(0)
-
-    def layout(self, seq_len: int, causal: bool = True, cu_seqlens: Any = None) -> Layout:
-        return _ThreadLayout(self, tuple(cu_seqlens), causal)
+    try:
+        shards = on_threads(prepare)
+    except UnsupportedModelError as error:
+        return _likely_cause(model) or str(error)
+    except Exception as error:
+        return _likely_cause(model) or f"it fails when sharded ({brief(error)})"
+    gradients = [name for name in expected if name.startswith("gradient")]
+    floor = 1e-2 * max(
+        (float(expected[name].abs().max()) for name in gradients), default=0
+    )  # some are 0 but for rounding
+    for name, whole in expected.items():
+        if name in gradients:  # ranks average them
+            size = relative_error(torch.stack([shard[name] for shard in shards]).mean(0), whole, floor)
+        else:
+            size = max(relative_error(shard[name], whole) for shard in shards)
+        if not size <= (GRADIENT_TOLERANCE if name in gradients else TOLERANCE):
+            cause = _likely_cause(model) or "something other than attention depends on other tokens, or on their index"
+            return f"{cause}; sharding changed its {name} by {size:.1e} on the probe"
+    return None
 
 
-class _ThreadLayout(Layout):
-    group: _ThreadGroup
-
-    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
-        return self.to_sequence_order(torch.cat(self.group.share(x), dim), dim)
-
-
-def _attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:
-    whole = ContextParallelGroup.alone(kernel="tiled").layout(layout.seq_len, layout.causal, layout.bounds)
-    return layout.shard(attention(layout.gather(q), layout.gather(k), layout.gather(v), whole, **options))
-
-
-def _likely_cause(model: Any) -> str | None:
-    kinds = sorted({type(module).__name__ for module in model.modules() if _MIXERS.search(type(module).__name__)})
-    if kinds := [kind for kind in kinds if not re.search("Norm|Model|For[A-Z]|MLP|Block|Layer$", kind)]:
+def _likely_cause(model: PreTrainedModel) -> str | None:
+    if kinds := sorted({type(mixer.module).__name__ for mixer in describe(model).mixers if mixer.kind != "attention"}):
         names = ", ".join(kinds[:3])
         return f"its recurrent, convolutional or linear-attention layers ({names}) mix tokens outside attention"
     if getattr(model.config, "alibi", any("alibi" in name for name in dir(type(model.base_model)))):
@@ -167,22 +184,7 @@ def _likely_cause(model: Any) -> str | None:
     return None
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).abs().max() / expected.abs().max()) if found.shape == expected.shape else torch.inf
-
-
-def brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """The probe leaves no warning, and no mark on the random stream."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            yield
-    finally:
-        logger.setLevel(level)
+def relative_error(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    if found.shape != expected.shape:
+        return torch.inf
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=floor))

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, quietly, relative_error
-from lit_cp.models.hf.stand_in import anatomy, stand_in
-from lit_cp.transforms.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, hf_regions, local_columns, obstacle
+from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, relative_error
+from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.stand_in import quietly, stand_in
+from lit_cp.transforms.modules import likeness
+from lit_cp.transforms.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, local_columns, obstacle
 
 
 def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
@@ -21,7 +23,7 @@ def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
         copy = stand_in(model)
         faults: dict[str, str | None] = {}
         # Layers of one kind may still differ, as when only some have attention sinks or a sparse activation.
-        for region in {(region.kind, anatomy(region.module)): region for region in hf_regions(copy)}.values():
+        for region in {(region.kind, likeness(region.module)): region for region in describe(copy).regions}.values():
             faults[region.kind] = faults.get(region.kind) or obstacle(region, ranks) or _fault(copy, region, ranks)
         return faults
 

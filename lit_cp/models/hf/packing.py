@@ -90,7 +90,7 @@ class Packing:
                 "Leave out the positions where attention_mask is 0."
             )
 
-    def labelled(self, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    def labelled(self, targets: Tensor, vocabulary: int | None = None) -> tuple[Tensor, Tensor, int]:
         """This rank's rows that have a target, those targets, and how many the whole batch has."""
         if tuple(targets.shape) != self.shape:
             raise ValueError(f"labels must have the input's shape, {self.shape}, not {tuple(targets.shape)}.")
@@ -100,6 +100,11 @@ class Packing:
             raise ValueError(
                 "Some labels would be predicted from padding, which is dropped. Set labels to -100 wherever "
                 "attention_mask is 0, and for the first token after padding in the middle of a row."
+            )
+        if vocabulary is not None and len(wrong := targets[wanted & ((targets < 0) | (targets >= vocabulary))]):
+            raise ValueError(
+                f"A label is {int(wrong[0])}, but the model has {vocabulary:,} tokens. Use -100 where there is nothing "
+                "to learn, and resize_token_embeddings for tokens that were added."
             )
         mine = targets.flatten()[self._mine_on_host]
         rows = (mine != IGNORED).nonzero()[:, 0]

@@ -3,8 +3,11 @@
 Random weights need no checkpoint, and leave no layer hidden behind a zero initialisation or bf16's rounding.
 """
 
+import logging
 import math
-import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -13,9 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lit_cp.models.hf.language_model import use_attention
+from lit_cp import private
+from lit_cp.models.hf.attention import use_attention
 from lit_cp.models.hf.loading import initialise_meta_buffers
-from lit_cp.transforms.modules import is_stack, outermost
+from lit_cp.transforms.modules import is_stack, likeness, outermost
 
 VOCABULARY = 128
 SHORT = 5  # limits on distance and position are cut to this, so that a short probe crosses them
@@ -45,7 +49,7 @@ def stand_in(model: Any) -> Any:
     config = model.config.get_text_config()
     weights = RandomWeights(getattr(config, "hidden_size", 256) ** -0.5)
     sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    copy = _structure(model, {}, keep_hooks=not sharded)
+    copy = structure(model, keep_hooks=not sharded)
     use_attention(copy, "eager")
     _drop_repeated_layers(copy)
 
@@ -53,12 +57,13 @@ def stand_in(model: Any) -> Any:
     vocabulary = getattr(config, "vocab_size", 0)
     made: dict[Tensor, nn.Parameter] = {}
     for module in copy.modules():
+        parameters, buffers = private.tensor_tables(module)
         for name, real in module.named_parameters(recurse=False, remove_duplicate=False):
             shape = tuple(VOCABULARY if size == vocabulary > 30_000 else size for size in real.shape)
-            module._parameters[name] = made.setdefault(real, nn.Parameter(weights.make(shape)))
+            parameters[name] = made.setdefault(real, nn.Parameter(weights.make(shape)))
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
-            module._buffers[name] = buffer.to(buffer.device if buffer.is_meta else "cpu", dtype, copy=True)
+            buffers[name] = buffer.to(buffer.device if buffer.is_meta else "cpu", dtype, copy=True)
         if vocabulary > 30_000:
             _shrink_vocabulary(module, vocabulary)
     initialise_meta_buffers(copy)
@@ -68,9 +73,9 @@ def stand_in(model: Any) -> Any:
     return copy.eval()
 
 
-def _structure(module: Any, copies: dict[nn.Module, Any], keep_hooks: bool) -> Any:
-    """New modules around the same tensors."""
-    module = module.__dict__["_modules"].get("_orig_mod", module)  # without torch.compile
+def structure(module: nn.Module, copies: dict[nn.Module, Any] | None = None, keep_hooks: bool = True) -> Any:
+    """New modules around the same tensors, without FSDP and torch.compile. `copies` is filled with each one's copy."""
+    module, copies = private.uncompiled(module), {} if copies is None else copies
     if module not in copies:
         kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
         copy = copies[module] = object.__new__(kind)
@@ -80,9 +85,9 @@ def _structure(module: Any, copies: dict[nn.Module, Any], keep_hooks: bool) -> A
             elif isinstance(value, dict | set):
                 value = value.copy() if keep_hooks or "hooks" not in name else type(value)()
             copy.__dict__[name] = value
-        copy.__dict__.pop("_compiled_call_impl", None)
-        for name, child in module._modules.items():
-            copy._modules[name] = None if child is None else _structure(child, copies, keep_hooks)
+        copy.__dict__.pop(private.COMPILED_CALL, None)
+        for name, child in private.child_table(module).items():
+            private.child_table(copy)[name] = None if child is None else structure(child, copies, keep_hooks)
     return copies[module]
 
 
@@ -93,24 +98,10 @@ def _drop_repeated_layers(model: Any) -> None:
     if sum(parameter.numel() for parameter in model.parameters()) < 2e7:
         return  # small enough to be checked whole
     for _, stack in outermost(model, is_stack):
-        kinds = [(*layer_types[index : index + 1], *anatomy(layer)) for index, layer in enumerate(stack)]
+        kinds = [(*layer_types[index : index + 1], *likeness(layer)) for index, layer in enumerate(stack)]
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
         if len(kinds) == len(layer_types):
             config.layer_types = layer_types[: len(stack)]
-
-
-def anatomy(module: nn.Module) -> tuple[object, ...]:
-    """Equal for two layers that differ only in their weights' values and their index."""
-
-    def settings(part: nn.Module) -> list[tuple[str, object]]:
-        plain = ((key, value) for key, value in vars(part).items() if isinstance(value, int | float | str | None))
-        return [(key, value) for key, value in plain if not re.search("^_|idx|index|layer_(id|num)", key)]
-
-    def patches(part: nn.Module) -> tuple[int, ...]:
-        return "forward" in vars(part), len(part._forward_hooks), len(part._forward_pre_hooks)
-
-    parts = ((name, type(part), patches(part), *settings(part)) for name, part in module.named_modules())
-    return *parts, *((name, parameter.shape) for name, parameter in module.named_parameters())
 
 
 def _shrink_vocabulary(module: Any, vocabulary: int) -> None:
@@ -128,3 +119,16 @@ def _shorten_limits(config: Any) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     if "original_max_position_embeddings" in rope:
         rope["original_max_position_embeddings"] = SHORT
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A probe leaves no warning, and no mark on the random stream."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,109 @@
+"""Describe a language-model head, by watching the model's own forward turn made-up hidden states into logits."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_cp.models.hf.stand_in import quietly, structure
+from lit_cp.private import hook_tables, tensor_tables
+from lit_cp.transforms.anatomy import Head, Projection
+
+_TOKENS = 2
+_VALUES = torch.tensor([2.0**-10, 2.0**40, -0.5, 3.0, -12.0, 48.0], dtype=torch.float64)  # bf16 holds each exactly
+
+
+class _BackboneOutput:
+    """Has the hidden states, and None for whatever else a head asks for."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> Head | None:
+    """None if there is no such head, or if the model computes its loss without asking its `loss_function`."""
+    module = model.get_output_embeddings()
+    if module is None or not boundary or boundary[0] is model:
+        return None
+    weight = getattr(module, "weight", None)
+    parameters = weight.numel() if isinstance(weight, Tensor) else 0
+    # A subclass's forward may take, do and return anything, so it is the forward underneath that is watched.
+    forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
+    stock = next((forward for forward in forwards if forward.__module__.startswith("transformers.")), forwards[0])
+    try:
+        with quietly(), torch.no_grad():
+            seen = _watch(model, boundary, stock)
+    except Exception:
+        return Head(module, parameters, takes_tiles=False)
+    if "logits" not in seen:
+        return None
+    takes_tiles = stock is forwards[0] and stock.__module__.startswith("transformers.")
+    is_simple = takes_tiles and _is_bare_linear(module) and _holds_nothing_else(model, boundary[0], module)
+    return Head(module, parameters, takes_tiles, _fit(module, **seen) if is_simple else None)
+
+
+def _watch(model: PreTrainedModel, boundary: tuple[nn.Module, ...], forward: Any) -> dict[str, Any]:
+    """What the backbone gave, what the head took and gave, and what the loss took."""
+    copies: dict[nn.Module, Any] = {}
+    copy = structure(model, copies, keep_hooks=False).train()
+    inside = set(copies[boundary[0]].modules())
+    for part in copy.modules():
+        vars(part).pop("forward", None)
+        for table in tensor_tables(part) if part not in inside else ():
+            table.update({n: torch.zeros(()).expand(x.shape) for n, x in table.items() if x is not None})
+    config = model.config.get_text_config()
+    vocabulary, width = copy.get_output_embeddings().weight.shape
+    seen: dict[str, Any] = {"hidden": _VALUES.float().repeat(_TOKENS * width)[: _TOKENS * width].view(1, _TOKENS, -1)}
+
+    def head(taken: Tensor) -> Tensor:
+        seen["taken"], seen["raw"] = taken, _VALUES.repeat(1, _TOKENS, vocabulary // len(_VALUES) + 1)[..., :vocabulary]
+        return seen["raw"].clone()
+
+    def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        seen["logits"] = logits
+        return torch.zeros(())
+
+    for backbone in boundary:
+        copies[backbone].forward = lambda *args, **kwargs: _BackboneOutput(seen["hidden"].clone())
+    copy.get_output_embeddings().forward, copy.loss_function = head, loss
+    ids = torch.zeros(1, _TOKENS, dtype=torch.long)
+    routers = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+    forward(copy, input_ids=ids, labels=ids, **routers)
+    return seen
+
+
+def _is_bare_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and "forward" not in vars(module) and not any(hook_tables(module))
+
+
+def _holds_nothing_else(model: nn.Module, backbone: nn.Module, head: nn.Module) -> bool:
+    others = set(model.modules()) - {*backbone.modules(), head}
+    return "forward" not in vars(model) and not any(table for part in others for table in tensor_tables(part))
+
+
+def _fit(linear: nn.Linear, hidden: Tensor, logits: Tensor, taken: Any = None, raw: Any = None) -> Projection | None:
+    """The tiny first value gives the scale, and the huge second one the softcap. The others must then agree."""
+    if raw is None or taken.shape != hidden.shape or logits.shape != raw.shape or raw.shape[-1] < len(_VALUES):
+        return None
+    before, logits = float(taken.flatten()[0] / hidden.flatten()[0]), logits.double()
+    if not torch.allclose(taken.float(), before * hidden, rtol=1e-6, atol=0) or (
+        before != 1 and linear.bias is not None
+    ):
+        return None
+    tiny, huge = (logits[0, 0, :2] / _VALUES[:2]).tolist()
+    softcap = None if math.isclose(tiny, huge, rel_tol=1e-6) else huge * float(_VALUES[1])
+    if not 0 < tiny < math.inf or not 0 < (softcap or 1) < math.inf or (softcap or math.inf) <= logits[0, 0, 0]:
+        return None
+    scale = huge if softcap is None else softcap * math.atanh(float(logits[0, 0, 0]) / softcap) / float(_VALUES[0])
+    expected = scale * raw if softcap is None else softcap * torch.tanh(scale * raw / softcap)
+    if not torch.allclose(logits, expected, rtol=1e-6, atol=0):
+        return None
+    return Projection(linear, float(f"{before * scale:.12g}"), softcap)

@@ -1,0 +1,174 @@
+"""The head of a sharded language model: it keeps the hidden states sharded, and never forms full logits for a loss.
+
+A head that is a weight gets the fused loss. Any other turns a tile into logits by the model's own forward, around a
+backbone that merely returns the tile, so that adapters and the like apply without lit_cp knowing of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing, by_name, holding
+from lit_cp.private import hook_tables, tree_leaves
+from lit_cp.transforms.anatomy import Head
+from lit_cp.transforms.fusion import brief
+from lit_cp.transforms.layers import Setting
+from lit_cp.transforms.loss import FusedLoss
+from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.outputs import IGNORED, ShardedOutput, log_probs_of, next_tokens
+from lit_cp.transforms.rehearsal import Call, difference
+from lit_cp.transforms.tiling import tiled
+
+_TRIAL_TOKENS = 24
+
+
+@dataclass(kw_only=True)
+class _Pass(Crossing):
+    """One call of the model."""
+
+    forward: Callable[..., Any]
+    adapters: object = None  # which were active on the head
+    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # the labels, read before the backbone ran
+
+
+class ShardedHead:
+    """Installs the wrapper on the model's forward, and takes the place of transformers' causal loss."""
+
+    def __init__(self, head: Head, boundary: Boundary, setting: Setting) -> None:
+        self.trained_tokens = 0  # labels that have entered a differentiable loss; the strategy reads and resets it
+        self.saw_labels = False
+        self._head, self._boundary, self._setting, self._model = head, boundary, setting, boundary.model
+        self._fused = None if head.projection is None else FusedLoss(head.projection, setting.loss_tile)
+        if self._fused is not None and setting.fusion is not None:
+            self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
+        self._tried: set[bool] = set()  # with and without gradients
+        if self._model.loss_function is ForCausalLMLoss:
+            self._model.loss_function = self._loss
+        wrap_forward(self._model, torch.compiler.disable(self._forward))
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = by_name(forward, args, kwargs)
+        keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
+        takes_tiles = self._head.takes_tiles and self._boundary.is_lazy and self._model.loss_function == self._loss
+        labels = (inputs.get(name) for name in ("labels", "shift_labels"))
+        on_host = {x: x.cpu() for x in labels if isinstance(x, Tensor)}
+        call = _Pass(whole=keeps_some or not takes_tiles, forward=forward, adapters=self._adapters(), on_host=on_host)
+        if call.whole:
+            with holding(CROSSING, call):
+                output = forward(*args, **kwargs)
+            loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
+            if inputs.get("labels") is not None and loss is not None and not keeps_some:
+                self._count(call.packing.labelled(next_tokens(on_host[inputs["labels"]]))[2], loss)
+            return output
+
+        wants_dict = self._boundary.wants_dict(inputs)
+        with holding(CROSSING, call):
+            output = forward(**inputs, return_dict=True)
+
+        def logits() -> Tensor:
+            return call.packing.gather(self._logits(call, call.local.last_hidden_state)[0])
+
+        def log_probs(targets: Tensor) -> Tensor:
+            rows, values, _ = self._log_probs(call, targets, summed=False)
+            mine = values.new_zeros(call.packing.tokens).index_copy(0, rows, values)
+            return call.packing.gather(mine, zero_is_exact=True)
+
+        later = partial(self._boundary.later, uses_weights=True)
+        lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
+        sharded = ShardedOutput(type(output), dict(output), lazy | {"logits": later(logits)}, later(log_probs))
+        return sharded if wants_dict else sharded.to_tuple()
+
+    def _loss(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = IGNORED,
+        shift_labels: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        """Stands in for transformers' causal loss, and returns the whole batch's on every rank."""
+        call = CROSSING.get()
+        if not isinstance(call, _Pass) or call.whole:
+            return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+        if shift_labels is None:
+            targets = next_tokens(call.on_host.get(labels, labels), ignore_index)
+        else:
+            targets = call.on_host.get(shift_labels, shift_labels)
+        _, total, count = self._log_probs(call, targets.masked_fill(targets == ignore_index, IGNORED), summed=True)
+        self._count(count, total)
+        divisor = max(count, 1) if num_items_in_batch is None else num_items_in_batch
+        return -self._boundary.group.all_reduce(total) / divisor
+
+    def _log_probs(self, call: _Pass, targets: Tensor, summed: bool) -> tuple[Tensor, Tensor, int]:
+        """This rank's labelled rows, their log-probabilities or the sum, and the whole batch's number of labels."""
+        rows, mine, count = call.packing.labelled(targets, getattr(self._head.module, "out_features", None))
+        hidden = call.local.last_hidden_state.index_select(1, rows)
+        if (fused := self._fused_loss(call, hidden)) is not None:
+            return rows, fused(hidden[0], mine, summed), count
+        values = self._in_tiles(call, hidden, mine)
+        return rows, values.sum() if summed else values, count
+
+    def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor) -> Tensor:
+        def of_tile(tile: Tensor, which: slice) -> Tensor:
+            return log_probs_of(self._logits(call, tile), targets[None, which])
+
+        if (size := self._setting.loss_tile) is None or len(targets) <= size:
+            return of_tile(hidden, slice(None))[0]
+        outside = {p: None for part in self._boundary.outside_blocks for p in part.parameters(recurse=False)}
+        return tiled(of_tile, hidden, size, outside)[0]
+
+    def _fused_loss(self, call: _Pass, hidden: Tensor) -> FusedLoss | None:
+        """If the head is still the bare weight that was described, and the fused loss has matched it here."""
+        linear = self._model.get_output_embeddings()
+        if linear is not self._head.module or any(hook_tables(linear)) or isinstance(linear.weight, DTensor):
+            return None
+        if self._fused is not None and self._setting.tries_loss and torch.is_grad_enabled() not in self._tried:
+            self._tried.add(torch.is_grad_enabled())
+            if faults := [fault for fault in self._setting.together(self._try(self._fused, call, hidden)) if fault]:
+                self._fused = None
+                self._setting.warn(f"The loss is not fused, which is exact but slower, since {faults[0]}.")
+        return self._fused
+
+    def _try(self, fused: FusedLoss, call: _Pass, like: Tensor) -> str | None:
+        """Compare with the model's own forward, on made-up hidden states, in two tiles."""
+        linear, generator = fused.projection.linear, torch.Generator().manual_seed(0)
+        hidden = torch.randn(_TRIAL_TOKENS, linear.in_features, generator=generator).to(like).requires_grad_()
+        targets = torch.randint(linear.out_features, (_TRIAL_TOKENS,), generator=generator).to(like.device)
+        fast = partial(replace(fused, tile=_TRIAL_TOKENS // 2 + 1), targets=targets, summed=False)
+
+        def plain(x: Tensor) -> Tensor:
+            return log_probs_of(self._logits(call, x[None]), targets[None])[0]
+
+        try:
+            if self._setting.fusion is not None:  # kernels are tuned for the size that they see first
+                tile = like[0, : fused.tile]
+                fused(tile, targets[:1].repeat(len(tile)), summed=True)
+            found = difference(plain, fast, Call(linear, (hidden,), {}))
+        except (RuntimeError, TypeError) as error:
+            return f"it fails ({brief(error)})"
+        return found and f"it differs from the model's own: {found}"
+
+    def _logits(self, call: _Pass, hidden: Tensor) -> Tensor:
+        if call.adapters != self._adapters():
+            raise ValueError(
+                "Logits are computed when they are read, and the adapters on the head have been switched since this "
+                "forward pass. Read them, or call token_log_probs, inside the same disable_adapter() block."
+            )
+        with holding(CROSSING, Crossing(tile=type(call.local)(last_hidden_state=hidden))):
+            return call.forward(input_ids=hidden.new_zeros(hidden.shape[:2], dtype=torch.long), return_dict=True).logits
+
+    def _adapters(self) -> object:
+        head = self._model.get_output_embeddings()
+        return repr([getattr(head, name, None) for name in ("disable_adapters", "active_adapters", "merged")])
+
+    def _count(self, labels: int, loss: Tensor) -> None:
+        self.trained_tokens += labels * loss.requires_grad
+        self.saw_labels |= loss.requires_grad

@@ -1,0 +1,78 @@
+"""A context group of two threads, for the model check. It needs no process group, and one failure cannot hang it."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lit_cp.context.attention import attention
+from lit_cp.context.group import ContextParallelGroup, Layout
+
+T = TypeVar("T")
+RANKS = 2
+
+
+class ThreadGroup(ContextParallelGroup):
+    def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any]) -> None:
+        self.size, self.ulysses_size, self.rank = RANKS, 1, rank
+        self._barrier, self._board = barrier, board
+
+    def share(self, value: T) -> list[T]:
+        """Each thread's value."""
+        self._board[self.rank] = value
+        self._barrier.wait()
+        both = list(self._board)
+        self._barrier.wait()
+        return both
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return torch.stack(_Share.apply(self, x)).sum(0)
+
+    def layout(self, seq_len: int, causal: bool = True, cu_seqlens: Any = None) -> Layout:
+        return _ThreadLayout(self, tuple(cu_seqlens), causal)
+
+
+class _Share(torch.autograd.Function):
+    """An all-gather, with its adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, group: ThreadGroup, x: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple(part.clone() for part in group.share(x.detach()))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, torch.stack([theirs[ctx.group.rank] for theirs in ctx.group.share(grads)]).sum(0)
+
+
+class _ThreadLayout(Layout):
+    group: ThreadGroup
+
+    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
+        return self.to_sequence_order(torch.cat(_Share.apply(self.group, x), dim), dim)
+
+
+def attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:
+    whole = ContextParallelGroup.alone(kernel="tiled").layout(layout.seq_len, layout.causal, layout.bounds)
+    return layout.shard(attention(layout.gather(q), layout.gather(k), layout.gather(v), whole, **options))
+
+
+def on_threads(prepare: Callable[[ThreadGroup], Callable[[], T]]) -> list[T]:
+    """Each rank is prepared here, in turn, and then runs on a thread of its own. Raises the error that came first."""
+    barrier, board = threading.Barrier(RANKS, timeout=300), [None] * RANKS
+    works = [prepare(ThreadGroup(rank, barrier, board)) for rank in range(RANKS)]
+
+    def run(work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(RANKS) as pool:
+        runs = [pool.submit(run, work) for work in works]
+    runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
+    return [run.result() for run in runs]

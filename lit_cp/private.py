@@ -1,0 +1,156 @@
+"""The names of torch that are not part of its public interface. A test holds each one.
+
+The aten attention operators are the exception: each lives in its kernel's file.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Tensors
+
+
+def version(x: Tensor) -> int:
+    """Rises with each change in place."""
+    return x._version
+
+
+def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order, dtype=dtype)
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def wait_for(x: Tensor) -> None:
+    """End the collective behind `x`, if there is one. torch keeps its buffers until then."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    if isinstance(x, AsyncCollectiveTensor):
+        x.wait()
+
+
+def without_storage(shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None) -> Tensor:
+    """A tensor that has a shape and no values. It works with real tensors, and with those made `like` it."""
+    from torch._subclasses import FakeTensorMode
+
+    with getattr(like, "fake_mode", None) or FakeTensorMode(allow_non_fake_inputs=True):
+        return torch.empty(shape, dtype=dtype)
+
+
+def has_no_storage(x: object) -> bool:
+    from torch._subclasses import FakeTensor
+
+    return isinstance(x, FakeTensor)
+
+
+# Modules
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers. Unlike `setattr`, the tables take any tensor."""
+    return module._parameters, module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+# Process groups
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """Of an NCCL group."""
+    return group._get_backend(torch.device("cuda")).options._timeout
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+# FSDP
+
+
+def remove_forward_hooks(unit: Any) -> None:
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+
+
+def leave_forward(unit: Any) -> None:
+    """After an error FSDP takes itself to be inside that pass for ever, and neither reshards nor reduces."""
+    state = unit._get_fsdp_state()
+    state._training_state, state._state_ctx.iter_forward_root = type(state._training_state).IDLE, None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._fsdp_param_group is not None:
+        state._fsdp_param_group._training_state = state._training_state
+
+
+# torch.compile
+
+
+def compiler_around(module: nn.Module) -> Callable[..., Any] | None:
+    """The decorator with which torch.compile wrapped this module, or Lightning this LightningModule."""
+    own = vars(module)
+    return own.get("dynamo_ctx") or (own.get("_compiler_ctx") or {}).get("dynamo_ctx")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return child_table(module).get("_orig_mod", module)
+
+
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
+
+
+def can_compile() -> bool:
+    """Not under a dispatch mode, such as a FLOP counter."""
+    return not is_in_any_mode_without_ignore_compile_internals()
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What torch.compile raises before it has run anything."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+@contextmanager
+def compile_settings() -> Iterator[None]:
+    """For code that is compiled once, for any number of tokens."""
+    import torch._dynamo.config
+    import torch._functorch.config
+    import torch._inductor.config
+    import torch.fx.experimental._config
+
+    with ExitStack() as stack:
+        for config, settings in (
+            # A layer that reads its own index is compiled for each value of it.
+            (torch._dynamo.config, {"specialize_float": True, "recompile_limit": 128}),
+            (torch.fx.experimental._config, {"use_duck_shape": False}),  # a length that equals a width is chance
+            (torch._inductor.config, {"fallback_random": True}),  # dropout draws as the plain code does
+            (
+                torch._functorch.config,
+                {
+                    "force_non_lazy_backward_lowering": True,  # so that backward cannot fail to compile later
+                    "donated_buffer": False,  # or retain_graph is refused
+                    "backward_pass_autocast": "off",
+                    "ban_recompute_materialized_backward": False,  # an activation is cheaper redone than kept
+                },
+            ),
+        ):
+            stack.enter_context(config.patch(settings))  # type: ignore[attr-defined]
+        yield
