@@ -137,6 +137,8 @@ def compile_settings() -> Iterator[None]:
     import torch.fx.experimental._config
 
     with ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)  # compiled code does not use it, but is compiled for each setting
         for config, settings in (
             # A layer that reads its own index is compiled for each value of it.
             (torch._dynamo.config, {"specialize_float": True, "recompile_limit": 128}),

@@ -39,7 +39,7 @@ class Compiled:
                     return self._compiled(fn, *args, **kwargs)
             except private.compile_errors() as error:
                 self._failed = True
-                self._on_failure(f"it does not compile ({brief(error)})")
+                self._on_failure(f"it does not compile ({brief(getattr(error, 'inner_exception', error))})")
         return fn(*args, **kwargs)
 
 

@@ -142,10 +142,10 @@ class ShardedHead:
         linear, generator = fused.projection.linear, torch.Generator().manual_seed(0)
         hidden = torch.randn(_TRIAL_TOKENS, linear.in_features, generator=generator).to(like).requires_grad_()
         targets = torch.randint(linear.out_features, (_TRIAL_TOKENS,), generator=generator).to(like.device)
-        fast = partial(replace(fused, tile=_TRIAL_TOKENS // 2 + 1), targets=targets, summed=False)
+        fast = partial(replace(fused, tile=_TRIAL_TOKENS // 2 + 1), targets=targets, summed=True)
 
         def plain(x: Tensor) -> Tensor:
-            return log_probs_of(self._logits(call, x[None]), targets[None])[0]
+            return log_probs_of(self._logits(call, x[None]), targets[None]).sum()
 
         try:
             if self._setting.fusion is not None:  # kernels are tuned for the size that they see first
