@@ -1,6 +1,6 @@
 # Llama 3.1 8B at 128K tokens on 8 H100s. NOT YET RUN: it is sized by
 #   lit-cp estimate MODEL --devices 8 --seq-len 131072 --gather-bf16
-# which puts the peak at 46 GB a card. Add --data.path.
+# and takes what memory that leaves to recompute fewer layers. Add --data.path.
 model:
   name: meta-llama/Llama-3.1-8B
 data:
@@ -15,5 +15,5 @@ trainer:
     init_args:
       context_parallel_size: 8
       ulysses_size: 8
-      activation_checkpointing: keep_attention
+      activation_checkpointing: auto
       gather_bf16: true

@@ -13,4 +13,4 @@ trainer:
   strategy:
     class_path: lit_cp.ContextParallelStrategy
     init_args:
-      activation_checkpointing: true
+      activation_checkpointing: auto

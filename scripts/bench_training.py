@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 from common import print_table
 
@@ -30,8 +30,8 @@ def compare_speed(options: argparse.Namespace, rest: list[str]) -> None:
         [column("tokens_per_second", [*job, f"--trainer.devices={ranks}"])[1:] for ranks in (1, options.ranks)]
         for _ in range(options.rounds)
     ]
-    # Each step's best round, as other load only ever slows it; steps differ in cost, so their times are summed.
-    one, many = (options.steps / sum(1 / max(step) for step in zip(*runs)) for runs in zip(*rounds))
+    # Each step's median over the rounds; steps differ in cost, so their times are summed.
+    one, many = (options.steps / sum(1 / median(step) for step in zip(*runs)) for runs in zip(*rounds))
     print_table(
         ["Ranks", "Tokens/s", "Speed-up"],
         [(1, f"{one:,.0f}", "1.00"), (options.ranks, f"{many:,.0f}", f"{many / one:.2f}")],

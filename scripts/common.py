@@ -15,7 +15,10 @@ import torch.distributed as dist
 
 
 def spawn(ranks: int, fn: Callable[..., Any], *args: Any, backend: str = "gloo") -> Any:
-    """Run `fn(*args)` on `ranks` new processes of one thread each, and return rank 0's result."""
+    """Run `fn(*args)` on `ranks` new processes of one thread each, and return rank 0's result.
+
+    Over NCCL, ranks that must share a card pose as separate hosts, since it refuses two on one card of one host.
+    """
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank_main, (ranks, folder, backend, fn, args), nprocs=ranks)
         return pickle.loads(Path(folder, "result").read_bytes())
@@ -24,7 +27,9 @@ def spawn(ranks: int, fn: Callable[..., Any], *args: Any, backend: str = "gloo")
 def _rank_main(rank: int, ranks: int, folder: str, backend: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        if ranks > torch.cuda.device_count():
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank if ranks <= torch.cuda.device_count() else 0)
     dist.init_process_group(backend, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
     result = fn(*args)
     if rank == 0:

@@ -101,7 +101,9 @@ def count(config: PreTrainedConfig, options: Options, tokens: int, hardware: Har
     """For the first rank, in bf16-mixed, on one document of `tokens` tokens. `options` gives its sizes as numbers."""
     ranks, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
     room, counter, said = Estimator(config, hardware, "bf16-mixed").room(options), _Counter(), []
-    setting = Setting(options, torch.device("cpu"), room=lambda: room, say=said.append, tries_loss=False, sized_for="cuda")
+    setting = Setting(
+        options, torch.device("cpu"), room=lambda: room, say=said.append, tries_loss=False, sized_for="cuda"
+    )
     if options.fuse is not False:
         setting = replace(setting, fusion=fusion.Fusion(setting.together, said.append))
     model, ids = tensor_slice(config, 1), torch.zeros(1, tokens, dtype=torch.long)

@@ -1,5 +1,7 @@
 """The same checks on the CPU and, where there is one, on a GPU that several ranks share over gloo."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -79,8 +81,15 @@ def test_attention_never_waits_for_the_gpu():
     assert q.grad.isfinite().all()
 
 
+BF16_ERROR = 0.05
+
+
+def error_of(weights):
+    return relative_update_error(weights, one_process(Module, samples(form="packed")), Module().state_dict())
+
+
 def fit_on_one_device(device, strategy):
-    """Each rank poses as a node with one device. NCCL refuses ranks that share a GPU, so gloo carries them."""
+    """Each rank poses as a node with one device."""
 
     class OneDeviceEach(PoolEnvironment):
         def local_rank(self):
@@ -102,4 +111,17 @@ def fit_on_one_device(device, strategy):
 @pytest.mark.parametrize("strategy", [{}, {"ulysses_size": 2, "activation_offload": True, "tile_size": 8}], ids=str)
 def test_ranks_that_share_a_device_train_through_trainer(device, strategy):
     found = ranks.run(2, fit_on_one_device, device, strategy)[0]
-    assert relative_update_error(found, one_process(Module, samples(form="packed")), Module().state_dict()) < 0.05
+    assert error_of(found) < BF16_ERROR
+
+
+def fused_parts_on(device, strategy):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(without fusion|not fused)")
+        return fit_on_one_device(device, strategy | {"fuse": True})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory", [{}, {"activation_memory": 0}], ids=str)
+def test_layers_and_loss_pass_their_trials_on_the_gpu(memory):
+    found = ranks.run(2, fused_parts_on, "cuda", {"activation_checkpointing": "auto"} | memory)[0]
+    assert error_of(found) < BF16_ERROR

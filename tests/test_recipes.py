@@ -105,7 +105,10 @@ def test_recipe_runs_as_a_script(tmp_path, recipe):
 @pytest.mark.slow
 def test_gpu_check_runs_at_toy_size(tmp_path):
     printed = run_script(tmp_path, ROOT / "scripts" / "gpu-check", "--toy")
-    assert all(words in printed for words in ("passed", "torch's ring", "FP8 encode", "Estimated MB"))
+    assert all(
+        words in printed
+        for words in ("passed", "Ranks over gloo", "Over the peer", "torch's ring", "FP8 encode", "Estimated MB")
+    )
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]

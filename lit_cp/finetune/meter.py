@@ -3,11 +3,15 @@
 import resource
 import sys
 import time
+from functools import cache
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
 from torch.optim import Optimizer
+
+from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
 class StepMeter:
@@ -15,7 +19,7 @@ class StepMeter:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._totals: list[Tensor] = []  # for each batch of this step: summed loss, its weight, tokens
+        self._totals: list[Tensor] = []  # for each batch of this step: summed loss, its weight, tokens, needed FLOPs
 
     def watch(self, optimizer: Optimizer) -> None:
         optimizer.register_step_post_hook(lambda *_: self._log(optimizer))
@@ -26,23 +30,46 @@ class StepMeter:
 
     def add(self, loss: Tensor, weight: Tensor, positions: Tensor) -> None:
         """`loss` is a mean over `weight` things. `positions` holds each token's place in its document."""
-        self._totals.append(torch.stack([loss.detach() * weight, weight, weight.new_full((), positions.numel())]))
+        tokens, strategy = weight.new_full((), positions.numel()), self._module.trainer.strategy
+        models = strategy.sharded.language_models if isinstance(strategy, ContextParallelStrategy) else []
+        flops = models[0].training_flops(positions) if models else 0 * tokens
+        self._totals.append(torch.stack([loss.detach() * weight, weight, tokens, flops]))
 
     def _log(self, optimizer: Optimizer) -> None:
         """Logged here and at once, so that the row is on disk before any checkpoint of this step is."""
         module, trainer = self._module, self._module.trainer
-        loss, weight, tokens = trainer.strategy.reduce(torch.stack(self._totals).sum(0), reduce_op="sum").tolist()
-        self._totals = []
+        totals = trainer.strategy.reduce(torch.stack(self._totals).sum(0), reduce_op="sum")
+        loss, weight, tokens, flops = totals.tolist()
+        self._totals, seconds = [], time.perf_counter() - self._started
         metrics = {
             "train_loss": loss / max(weight, 1),
-            "tokens_per_second": tokens / (time.perf_counter() - self._started),
+            "tokens_per_second": tokens / seconds,
             "peak_memory_gb": _peak_memory(module.device) / 1e9,
         }
+        if isinstance(trainer.strategy, ContextParallelStrategy):
+            rate = trainer.world_size * peak_flops(module.device, "16" in trainer.precision)
+            metrics |= {"grad_norm": float(trainer.strategy.step.norm), "mfu": flops / seconds / rate}
         module.log_dict(metrics, logger=False, prog_bar=True, on_step=True, on_epoch=False)
         if module.global_step % max(trainer.log_every_n_steps, 1) == 0:
             metrics |= {"lr": optimizer.param_groups[0]["lr"], "epoch": module.current_epoch}
             for logger in module.loggers:
                 logger.log_metrics(metrics, module.global_step)
+
+
+@cache
+def peak_flops(device: torch.device, in_16_bits: bool) -> float:
+    """A card's published rate. For a CPU or an unknown card, the best that a matrix product reaches on it."""
+    dtype = torch.bfloat16 if in_16_bits else torch.float32
+    if published := get_available_flops(device, dtype):
+        return published
+    size = 4096 if device.type == "cuda" else 512
+    x, times = torch.ones(size, size, dtype=dtype, device=device), []
+    for _ in range(8):
+        start = time.perf_counter()
+        with torch.autocast(device.type, enabled=False):
+            (x @ x)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
 
 
 def _peak_memory(device: torch.device) -> int:

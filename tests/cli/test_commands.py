@@ -136,10 +136,17 @@ def test_check_needs_only_a_config(tmp_path):
         tmp_path / "a"
     )
     transformers.MambaConfig(hidden_size=32).save_pretrained(tmp_path / "b")
-    printed, status = call("check", tmp_path / "a")
+    printed, status = call("check", tmp_path / "a", "--no-fuse")
     assert status == 0 and "context parallelism: exact" in printed and "9/3 heads do not divide" in printed
+    assert "32 × LlamaDecoderLayer" in printed and "a 32,000 × 72 weight; the loss is fused" in printed
     printed, status = call("check", tmp_path / "b")
     assert status == 1 and "mamba" in printed and "recurrent" in printed
+
+
+@pytest.mark.slow
+def test_check_compiles_a_layer(tmp_path):
+    transformers.LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=4).save_pretrained(tmp_path)
+    assert "fusion, on this CPU: exact" in call("check", tmp_path)[0]
 
 
 @pytest.mark.slow

@@ -1,0 +1,183 @@
+"""What is described is what the model has, and a claim that does not hold is given up."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
+
+from lit_cp.context import group
+from lit_cp.models import plain
+from lit_cp.models.hf import describe_head
+from lit_cp.models.hf.check import find_fault, prove
+from lit_cp.models.hf.describe import describe
+from lit_cp.transforms.anatomy import Projection
+from tests import ranks
+from tests.models.test_families import EXPERTS, FAMILIES, pooled_llama, warnings_of
+from tests.strategy.test_training import Own
+from tests.training import (
+    Module,
+    assert_same_weights,
+    first_rank_warns,
+    fit,
+    one_process,
+    samples,
+    tiny,
+    trainer,
+    with_lora,
+)
+
+
+def test_layers_are_described_by_their_parts():
+    model = tiny("gemma2", sliding_window=7)
+    first, second = describe(model).blocks
+    assert [(m.module, m.heads, m.kv_heads, m.head_dim, m.window) for m in (*first.mixers, *second.mixers)] == [
+        (model.model.layers[0].self_attn, 4, 2, 8, 7),
+        (model.model.layers[1].self_attn, 4, 2, 8, None),
+    ]
+    assert (len(first.norms), first.mlps, first.experts) == (4, (model.model.layers[0].mlp,), ())
+    assert first.kind is not second.kind and len({block.kind for block in describe(tiny()).blocks}) == 1
+
+    dense, sparse = describe(with_lora(tiny("deepseek_v3", **FAMILIES["deepseek_v3"])).get_base_model()).blocks
+    assert (len(dense.mlps), len(dense.experts), len(sparse.mlps), len(sparse.experts)) == (1, 0, 0, 1)
+    assert [m.kind for m in describe(tiny("lfm2", layer_types=["conv", "full_attention"])).mixers] == [
+        "convolution",
+        "attention",
+    ]
+    assert {mixer.kind for mixer in describe(tiny("mamba")).mixers} == {"scan"}
+    assert [block.module for block in plain.describe(own := Own()).blocks] == list(own.blocks)
+
+
+def test_a_vision_tower_is_told_from_the_decoder():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=tiny("gemma3_text").config, vision_config=vision)
+    with torch.device("meta"):
+        anatomy = describe(transformers.Gemma3ForConditionalGeneration(config))
+    assert [len(stack) for stack in anatomy.stacks] == [2] and [len(stack) for stack in anatomy.tower] == [3]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "scale", "softcap"),
+    [
+        ("llama", {}, 1, None),
+        ("phi", {}, 1, None),
+        ("granite", {"logits_scaling": 3.0}, 1 / 3, None),
+        ("cohere", {"logit_scale": 0.0625}, 0.0625, None),
+        ("gemma2", {"final_logit_softcapping": 30.0}, 1, 30),
+    ],
+)
+def test_a_head_that_is_a_weight_is_described_with_its_scale_and_softcap(family, changes, scale, softcap):
+    model = tiny(family, **changes)
+    found = describe(model).head.projection
+    assert found.linear is model.lm_head and (found.scale, found.softcap) == pytest.approx((scale, softcap))
+
+
+def test_any_other_head_is_run_as_it_is():
+    hooked = tiny()
+    hooked.lm_head.register_forward_hook(lambda module, args, out: out * 2)
+    adapted = with_lora(tiny(), target_modules=["lm_head"]).get_base_model()
+    heads = [describe(model).head for model in (hooked, adapted, tiny("bert", is_decoder=True), pooled_llama())]
+    assert [(head.projection, head.takes_tiles) for head in heads] == [(None, True)] * 3 + [(None, False)]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_needed_flops_are_those_that_one_device_counts(family, changes):
+    model, ids = tiny(family, experts_implementation="eager", **changes), samples(1)[0]["input_ids"][None]
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=ids, labels=ids).loss.backward()
+    masked = 12 * 2 * 32 * (37 * 36 / 2)  # eager attention multiplies the hidden half too
+    assert float(describe(model).training_flops(torch.arange(37))) + masked == pytest.approx(
+        counter.get_total_flops(), rel=1e-3
+    )
+
+
+def misdescribed():
+    return mock.patch.object(describe_head, "_fit", lambda linear, **seen: Projection(linear, scale=1.1))
+
+
+def fit_misdescribed(strategy, message):
+    with misdescribed(), first_rank_warns(message):
+        return fit(Module, samples(), strategy)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"), [({}, "without its fused head"), ({"check_model": False}, "loss is not fused")]
+)
+def test_a_wrong_description_of_the_head_is_caught_by_the_check_and_again_at_first_use(strategy, message):
+    assert_same_weights(ranks.run(2, fit_misdescribed, strategy, message), one_process(Module, samples()))
+
+
+class PairNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+class PairLayer(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, **inputs):
+        return self.last(super().forward(x, **inputs))[0]
+
+
+def with_a_norm_that_returns_a_pair():
+    model = tiny()
+    model.model.layers[1].__class__, model.model.layers[1].last = PairLayer, PairNorm(32)
+    return model
+
+
+def test_a_part_that_cannot_be_tiled_trains_whole():
+    make = partial(Module, with_a_norm_that_returns_a_pair)
+    assert [claim for claim, _ in prove(make().model).doubted] == ["tiles"]
+    assert_same_weights(ranks.run(2, fit, make, samples(), {"tile_size": 5}), one_process(make, samples()))
+    assert "without its tiles" in ranks.run(2, warnings_of, make, {"tile_size": 5})[0]
+
+
+def test_a_model_whose_backward_alone_mixes_tokens_is_refused():
+    model = tiny()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + (out - out.detach()).roll(1, 1))
+    assert "gradient of" in find_fault(model)
+
+
+def test_lora_on_stacked_experts_passes_the_check_every_time():
+    model = with_lora(tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8))
+    assert any("experts" in name and "lora" in name for name, _ in model.named_parameters())
+    assert [prove(model.get_base_model()) for _ in range(3)] == [prove(tiny())] * 3
+
+
+def host_work_in_a_step(layers):
+    """The agreements, and the reads of the labels that come after the backbone."""
+    module = Module(partial(tiny, num_hidden_layers=layers))
+    trainer({"activation_checkpointing": True}, max_steps=1).fit(module, DataLoader(samples(), 2))
+    batch, events = next(iter(DataLoader(samples(), 2))), []
+
+    class Watched(torch.Tensor):
+        def cpu(self):
+            events.append("read")
+            return self.as_subclass(torch.Tensor)
+
+    module.model.model.norm.register_forward_hook(lambda *_: events.append("backbone"))
+    with mock.patch.object(group, "agree", wraps=group.agree) as agree:
+        module.loss(batch | {"labels": batch["labels"].as_subclass(Watched)}).backward()
+    return agree.call_count, events
+
+
+def test_ranks_agree_once_a_pass_whatever_the_depth_and_read_the_labels_before_the_backbone():
+    assert ranks.run(2, host_work_in_a_step, 5) == [(2, ["read", "backbone"])] * 2
+
+
+def check_bad_labels():
+    module = Module()
+    trainer(limit_train_batches=0).fit(module, DataLoader(samples(), 2))
+    ids = samples()[0]["input_ids"][None]
+    for label in (64, -1):
+        with pytest.raises(ValueError, match=f"A label is {label}"):
+            module.model(ids, labels=ids.index_fill(1, torch.tensor(5), label))
+    dist.barrier()
+
+
+def test_a_label_outside_the_vocabulary_is_refused_on_every_rank():
+    ranks.run(2, check_bad_labels)

@@ -1,0 +1,79 @@
+"""torch still has the private names that lit_cp uses, and they do what it needs."""
+
+import ast
+import inspect
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.flop_counter import FlopCounterMode
+
+from lit_cp import private
+from tests import ranks
+from tests.test_structure import PACKAGE
+
+
+def test_no_other_file_imports_a_private_module_of_torch_or_calls_a_private_function():
+    for path in PACKAGE.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        names = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+        found = [name for name in names if re.match(r"torch\b.*\._", name)] + re.findall(
+            r"torch\._\w+", path.read_text()
+        )
+        assert not found or path.name == "private.py", path
+
+
+def test_tensors():
+    x = torch.tensor([3.0, 4.0])
+    before = private.version(x)
+    private.multiply_all([x], 2.0)
+    assert private.version(x) > before and private.norms([x], 2, torch.float64)[0].item() == 10
+    empty = private.without_storage((2**40,), torch.float32)
+    assert private.has_no_storage(empty + private.without_storage((1,), torch.float32, empty))
+    assert not private.has_no_storage(x)
+
+
+def test_modules():
+    module = nn.Sequential(nn.BatchNorm1d(2))
+    for register in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(module, f"register_{register}_hook")(print)
+    assert [len(table) for table in private.hook_tables(module)] == [1] * 4
+    parameters, buffers = private.tensor_tables(private.child_table(module)["0"])
+    assert "weight" in parameters and "running_mean" in buffers
+
+
+def test_compiling():
+    module = nn.Linear(2, 2)
+    compiled = torch.compile(module, backend="eager")
+    assert private.uncompiled(compiled) is module is private.uncompiled(module)
+    assert callable(private.compiler_around(compiled)) and private.compiler_around(module) is None
+    module.compile(backend="eager")
+    assert vars(module)[private.COMPILED_CALL]
+    with FlopCounterMode(display=False):
+        assert not private.can_compile()
+    with private.compile_settings(), pytest.raises(private.compile_errors()):
+        assert private.can_compile()
+        torch.compile(lambda x: print(x), fullgraph=True, backend="eager")(torch.ones(1))
+    assert torch.is_autocast_cache_enabled()
+
+
+def check_groups_and_fsdp():
+    private.set_timeout(dist.group.WORLD, timedelta(seconds=77))
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=77)
+    unit = fully_shard(nn.Linear(2, 2))
+    unit(torch.ones(2))
+    private.leave_forward(unit)
+    state = unit._get_fsdp_state()
+    assert {"iter_forward_root", "post_backward_final_callback_queued"} <= set(
+        re.findall(r"self\.(\w+)", inspect.getsource(type(state._state_ctx)))
+    )
+    private.remove_forward_hooks(unit)
+    assert not any(private.hook_tables(unit))
+
+
+def test_process_groups_and_fsdp():
+    ranks.run(1, check_groups_and_fsdp)
