@@ -19,7 +19,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from lit_cp.strategy import checkpoint_files
+from lit_cp.strategy.checkpoints import finding
+from lit_cp.strategy.checkpoints.location import Location
 
 STEPS, PATIENCE = 40, 60  # seconds that an attempt may take to end
 ARGUMENTS = [
@@ -61,8 +62,8 @@ def losses(folder: Path) -> list[tuple[int, str]]:
 
 
 def saved_step(folder: Path) -> int:
-    newest = checkpoint_files.newest([folder])
-    return checkpoint_files.manifest(newest)["step"] if newest else -1
+    newest = finding.newest([Location.of(folder)])
+    return -1 if newest is None or newest.step is None else newest.step
 
 
 def attempt(folder: Path, fault: tuple[signal.Signals, list[int], str] | None, rng: random.Random) -> list[int]:

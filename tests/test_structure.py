@@ -45,11 +45,12 @@ def test_every_public_name_exists_and_is_documented():
 
 
 def test_the_lightning_methods_that_are_overridden_still_exist():
-    from lit_cp.strategy import loaders, preemption, resume
+    from lit_cp.strategy import loaders, preemption
+    from lit_cp.strategy.checkpoints import connector, resume
 
     overridden = {
         resume.ResumableEpochLoop: "on_run_start advance on_advance_end _broadcast_sigterm_tensor on_save_checkpoint",
-        resume.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
+        connector.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
         loaders.PeerDataConnector: "_requires_distributed_sampler _resolve_sampler",
         loaders.PeerPredictionLoop: "_on_predict_epoch_end",
         preemption.Launcher: "launch",

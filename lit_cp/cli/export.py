@@ -1,13 +1,14 @@
 """Turn a run or a checkpoint into a folder that from_pretrained loads, with its config and tokenizer."""
 
 import argparse
-from pathlib import Path
+
+from lit_cp.strategy import signals
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lit-cp export", description=__doc__)
-    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT", help="from a run, the newest is taken")
-    parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a path or URL; from a run, the newest is taken")
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a peft adapter, and do not merge it")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the checkpoint's")
     parser.add_argument("--module", help="the model's attribute name, if the module trained several")
@@ -19,5 +20,6 @@ def main(arguments: list[str]) -> None:
 
     from lit_cp.finetune.export import export
 
-    checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
+    with signals.exiting_on_sigterm():  # so that a half-written export is removed
+        checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
     print(f"exported {checkpoint} to {options['out']}")

@@ -1,18 +1,20 @@
 """The flags and config keys of `lit-cp fit`, their defaults, and the Trainer that they describe."""
 
+import inspect
 import os
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lit_cp.finetune.data import TextData
 from lit_cp.finetune.metrics import MetricsFile
 from lit_cp.finetune.module import CausalLM
+from lit_cp.strategy import private
+from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
@@ -20,8 +22,17 @@ class RunCheckpoint(ModelCheckpoint):
     """Also saves where training ends, whatever the schedule."""
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._last_global_step_saved != trainer.global_step and not trainer.fast_dev_run:
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+        if not private.saved_this_step(self, trainer) and not trainer.fast_dev_run:
+            private.save_last(self, trainer)
+
+
+class SaveConfig(SaveConfigCallback):
+    """config.yaml is the first thing that a job writes, so here it takes the run's folder for itself."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and isinstance(trainer.strategy, ContextParallelStrategy):
+            trainer.strategy.hold(trainer.default_root_dir)
+        super().setup(trainer, pl_module, stage)
 
 
 class Progress(TQDMProgressBar):
@@ -57,6 +68,8 @@ class FitCLI(LightningCLI):
         )
         parser.link_arguments("model.name", "data.tokenizer")
         parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
+        if "revision" in inspect.signature(TextData).parameters:
+            parser.link_arguments("model.revision", "data.revision")
 
     def before_instantiate_classes(self) -> None:
         """Defaults that depend on other settings."""
@@ -72,7 +85,9 @@ class FitCLI(LightningCLI):
         if trainer.max_epochs is None:
             trainer.max_epochs = 1 if trainer.max_steps == -1 and trainer.max_time is None else -1
 
-        checkpoint.dirpath = checkpoint.dirpath or str(Path(trainer.default_root_dir, "checkpoints"))
+        root = Location.of(trainer.default_root_dir or ".")
+        trainer.default_root_dir = str(root)
+        checkpoint.dirpath = str(Location.of(checkpoint.dirpath) if checkpoint.dirpath else root / "checkpoints")
         if checkpoint.monitor is not None and checkpoint.save_top_k == 0:
             checkpoint.save_top_k = 1
         schedules = (checkpoint.every_n_train_steps, checkpoint.every_n_epochs, checkpoint.train_time_interval)
@@ -105,6 +120,7 @@ def build(arguments: list[str], description: str | None) -> FitCLI:
         run=False,
         auto_configure_optimizers=False,
         seed_everything_default=0,
+        save_config_callback=SaveConfig,
         save_config_kwargs={"overwrite": True},
         parser_kwargs={"prog": "lit-cp fit", "description": description},
         trainer_defaults={

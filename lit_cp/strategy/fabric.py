@@ -1,19 +1,21 @@
 """The strategy for Lightning Fabric."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.strategies import ModelParallelStrategy
-from lightning.fabric.utilities.types import _Stateful
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from lit_cp.models.parallelize import Parallelized, parallelized
-from lit_cp.strategy import checkpoint_state, gradients, loaders
+from lit_cp.strategy import gradients, loaders
 from lit_cp.strategy.base import ContextParallelBase
+from lit_cp.strategy.checkpoints import finding
+from lit_cp.strategy.checkpoints import state as checkpoint_state
+from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.strategy.private import Stateful
 
 
 class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # type: ignore[misc]
@@ -115,8 +117,10 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         weights = get_model_state_dict(module, options=StateDictOptions(full_state_dict=not sharded, cpu_offload=True))
         states = {name: checkpoint_state.optimizer_state(module, each, sharded) for name, each in optimizers.items()}
         others = {name: x for name, x in state.items() if name != key and name not in optimizers}
-        rest = {name: x.state_dict() if isinstance(x, _Stateful) else x for name, x in others.items()}
-        checkpoint_state.save(Path(self.broadcast(path)), module, self.mesh, {key: weights}, states, rest, sharded)
+        rest = {name: x.state_dict() if isinstance(x, Stateful) else x for name, x in others.items()}
+        checkpoint_state.save(
+            Location.of(self.broadcast(path)), module, self.mesh, {key: weights}, states, rest, sharded
+        )
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -124,13 +128,13 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, strict, weights_only)
         key, module, optimizers = _parts(state)
-        rest = checkpoint_state.load(
-            Path(self.broadcast(path)), self.mesh, key, module, optimizers, strict, weights_only
-        )
+        checkpoint = finding.at(Location.of(self.broadcast(path)), self.mesh.world)
+        rest = checkpoint_state.unpickle(checkpoint, self.mesh, weights_only)
+        checkpoint_state.load(checkpoint, rest, self.mesh, key, module, optimizers, strict)
         for name in state.keys() - optimizers.keys() - {key}:
             if name not in rest and strict:
                 raise KeyError(f"{path} holds no {name!r}. Leave it out of the state, or pass strict=False.")
-            if name in rest and isinstance(state[name], _Stateful):
+            if name in rest and isinstance(state[name], Stateful):
                 state[name].load_state_dict(rest.pop(name))
             elif name in rest:
                 state[name] = rest.pop(name)

@@ -8,18 +8,17 @@ from typing import Any
 import torch.distributed as dist
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch.loops.prediction_loop import _PredictionLoop
-from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.batches import fingerprint, require_same_batch
+from lit_cp.strategy.private import DataConnector, PredictionLoop
 from lit_cp.strategy.signals import outlast_sigterm
 from lit_cp.transforms.mesh import Mesh
 
 
-class PeerDataConnector(_DataConnector):
+class PeerDataConnector(DataConnector):
     """Swapped in for Lightning's data connector, which replaces every sampler and always shuffles for training."""
 
     def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool:
@@ -33,7 +32,7 @@ class PeerDataConnector(_DataConnector):
         return super()._resolve_sampler(dataloader, isinstance(sampler, RandomSampler) or replaced, mode)
 
 
-class PeerPredictionLoop(_PredictionLoop):
+class PeerPredictionLoop(PredictionLoop):
     """Swapped in for Lightning's. Peers predict alike, so only the first hands its predictions on."""
 
     def _on_predict_epoch_end(self) -> Any:

@@ -4,63 +4,70 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_cp.strategy import signals
+from lit_cp.strategy import private, signals
+from lit_cp.strategy.checkpoints.location import Location
 
-TERMINATE, REQUEUE = 1, 2  # votes, of which the highest wins: SLURM follows its warning with a SIGTERM
+INTERRUPT, TERMINATE, REQUEUE = 1, 2, 3  # votes, of which the highest wins: SLURM follows its warning with a SIGTERM
 
 
-class Launcher(_SubprocessScriptLauncher):
+class Launcher(private.SubprocessScriptLauncher):
     """The first thing to see the Trainer, even when something else has started the processes."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        trainer.strategy.adapt(trainer)
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        with signals.listening([signal.SIGTERM, _warning_signal(trainer)]) if fitting else nullcontext():
+        with ExitStack() as until_done:
+            trainer.strategy.adapt(trainer, until_done)
+            if trainer.state.fn == TrainerFn.FITTING:
+                until_done.enter_context(signals.listening([signal.SIGTERM, _warning_signal(trainer)]))
             if self.cluster_environment.creates_processes_externally:
                 return function(*args, **kwargs)
-            return super().launch(function, *args, trainer=trainer, **kwargs)
+            try:
+                return super().launch(function, *args, trainer=trainer, **kwargs)
+            except Stopped:
+                self.procs.clear()  # Lightning's watcher would take their status for a crash, and kill this process
+                raise
+
+
+class Stopped(SystemExit):
+    """All ranks leave together, after a checkpoint."""
 
 
 def vote(trainer: Trainer) -> int:
-    return REQUEUE if _warning_signal(trainer) in signals.received else TERMINATE if signals.received else 0
+    return max((vote for vote, number in _signals(trainer).items() if number in signals.received), default=0)
 
 
 def save_and_leave(trainer: Trainer, decision: int) -> NoReturn:
     for logger in trainer.loggers:
         logger.save()
     path = _save(trainer)
-    environment = trainer._accelerator_connector.cluster_environment
+    environment = _environment(trainer)
     requeue = decision == REQUEUE and isinstance(environment, SLURMEnvironment) and environment.auto_requeue
     requeued = False
     if trainer.is_global_zero:
         print(f"Stopped by a signal at step {trainer.global_step}. Checkpoint: {path}", flush=True)
         requeued = requeue and _requeue()
-    if trainer.strategy.broadcast(requeued):
-        raise SystemExit(0)
-    raise SystemExit(128 + (signal.SIGTERM if decision == TERMINATE else _warning_signal(trainer)))
+    raise Stopped(0 if trainer.strategy.broadcast(requeued) else 128 + _signals(trainer)[decision])
 
 
 def _save(trainer: Trainer) -> str:
     """As the callback's last.ckpt if it keeps a full one, and beside its checkpoints otherwise."""
     callback = trainer.checkpoint_callback
     if isinstance(callback, ModelCheckpoint) and callback.save_last is True and not callback.save_weights_only:
-        callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+        private.save_last(callback, trainer)
         return callback.last_model_path
-    folder = getattr(callback, "dirpath", None) or Path(trainer.default_root_dir, "checkpoints")
-    path = Path(folder, "preempted.ckpt")
+    named = getattr(callback, "dirpath", None)
+    folder = Location.of(named) if named else Location.of(trainer.default_root_dir) / "checkpoints"
+    path = str(folder / "preempted.ckpt")
     trainer.save_checkpoint(path, weights_only=False)
-    return str(path)
+    return path
 
 
 def _requeue() -> bool:
@@ -75,5 +82,13 @@ def _requeue() -> bool:
     return True
 
 
+def _signals(trainer: Trainer) -> dict[int, int]:
+    return {INTERRUPT: signal.SIGINT, TERMINATE: signal.SIGTERM, REQUEUE: _warning_signal(trainer)}
+
+
 def _warning_signal(trainer: Trainer) -> int:
-    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None) or signal.SIGUSR1
+    return getattr(_environment(trainer), "requeue_signal", None) or signal.SIGUSR1
+
+
+def _environment(trainer: Trainer) -> ClusterEnvironment | None:
+    return getattr(trainer.strategy, "cluster_environment", None)

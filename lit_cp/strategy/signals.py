@@ -5,12 +5,15 @@ This module imports nothing slow, since it has to be listening while torch loads
 
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 received: set[int] = set()
+_ECHO = 1.0  # seconds within which a second SIGINT is the first again, passed on by a launcher
 
 
 def listen_under_slurm() -> None:
@@ -30,14 +33,57 @@ def listening(numbers: Iterable[int]) -> Iterator[None]:
         received.difference_update(previous)
 
 
+@contextmanager
+def listening_for_ctrl_c(speak: bool) -> Iterator[None]:
+    """The first is noted, and a second interrupts as usual. A process that ignores it, or handles it, is left alone."""
+    if not _on_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    listener, first = os.getpid(), 0.0
+
+    def note(number: int, frame: object) -> None:
+        nonlocal first
+        if os.getpid() != listener:  # a forked helper
+            return
+        if number not in received:
+            received.add(number)
+            first = time.monotonic()
+            if speak:
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once, without saving.\n")
+        elif time.monotonic() - first > _ECHO:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        received.discard(signal.SIGINT)
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Leave by SystemExit, so that what is under way is cleaned up."""
+    if not _on_main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def outlast_sigterm(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    """For a DataLoader's workers. A job's SIGTERM reaches them too, and their death would stop it before it saves."""
+    """For a DataLoader's workers. SIGTERM and Ctrl-C reach them too, and their death would stop the job unsaved."""
 
     def obey_the_parent_alone() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass
         os._exit(0)
 
+    if _on_main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=obey_the_parent_alone, daemon=True).start()

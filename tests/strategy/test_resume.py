@@ -20,7 +20,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lit_cp.strategy import checkpoint_files
+from lit_cp.strategy.checkpoints import finding
+from lit_cp.strategy.checkpoints.location import Location
 from tests import ranks
 from tests.strategy.test_lightning import Stream
 from tests.training import Module, assert_same_weights, first_rank_warns, samples, tiny, trainer, weights
@@ -159,7 +160,7 @@ def check_workers(folder):
 
 def test_a_sigterm_that_reaches_loader_workers_too_still_saves(tmp_path):
     ranks.run(1, check_workers, tmp_path)
-    assert checkpoint_files.manifest(checkpoint_files.newest([tmp_path]))["step"] == 2
+    assert finding.newest([Location.of(tmp_path)]).step == 2
 
 
 def state_after(folder, strategy, steps):
@@ -224,14 +225,16 @@ def test_only_a_complete_checkpoint_of_a_known_format_is_chosen(tmp_path):
     ranks.run(1, save_three, tmp_path)
     (tmp_path / "c.ckpt" / "__0_0.distcp").write_bytes(b"cut")
     (tmp_path / "b.ckpt").rename(tmp_path / "b.ckpt.previous")  # killed between the two renames
-    assert checkpoint_files.newest([tmp_path]) == checkpoint_files.complete(tmp_path / "b.ckpt")
-    assert checkpoint_files.newest([tmp_path], job="another job") is None
+    folder = Location.of(tmp_path)
+    with pytest.warns(UserWarning, match="c.ckpt is damaged"):
+        assert finding.newest([folder]) == finding.at(folder / "b.ckpt")
+    assert finding.newest([folder], job="another job") is None
     with pytest.raises(OSError, match="incomplete"):
-        checkpoint_files.complete(tmp_path / "c.ckpt")
+        finding.at(folder / "c.ckpt")
     manifest = tmp_path / "a.ckpt" / "lit_cp.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(OSError, match="version 99"):
-        checkpoint_files.complete(manifest.parent)
+        finding.at(folder / "a.ckpt")
 
 
 class Stuck(Module):

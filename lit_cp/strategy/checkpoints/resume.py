@@ -4,22 +4,17 @@ Lightning's own restart begins the epoch's data again, and its counters depend o
 records a Position here, and a resumed run starts that epoch afresh and moves forward to it.
 """
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
 from lit_cp.comm.agreement import gather_objects
-from lit_cp.strategy import checkpoint_files
+from lit_cp.strategy import private
 from lit_cp.transforms import rng
 
 Owed = Literal["nothing", "validation", "end of batch", "end of epoch"]  # what Lightning had still to do
@@ -42,12 +37,13 @@ class Position:
     data_size: int
 
 
-class ResumableEpochLoop(_TrainingEpochLoop):
+class ResumableEpochLoop(private.TrainingEpochLoop):
     """Swapped in for Lightning's training epoch loop."""
 
     batch_progress: Any
     resume_at: Position | None = None
     opening_random: dict[str, Any] | None = None  # noted as Lightning makes a loader, just before it opens it
+    changed_data: Sequence[str] = ()  # how the data differs from that of the checkpoint being resumed
     _epoch_random: list[dict[str, Any]]
     _last_step: Position | None = None
     _owed: Owed = "nothing"
@@ -70,6 +66,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
         self._loaders_before_fetch = None
 
     def advance(self, data_fetcher: Any) -> None:
+        self.strategy.startup.meet()
         self.strategy.share_random_stream()  # dropout over shards of unequal length moves the peers' streams apart
         self._owed = "nothing"
         if not self.strategy.gradients_pending:
@@ -99,7 +96,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
             mid_step = (
                 self.strategy.gradients_pending or self.batch_progress.total.ready > self.batch_progress.total.processed
             )
-            now = self._position() if self.trainer.fit_loop._data_fetcher is not None else self._last_step
+            now = self._position() if private.training_fetcher(self.trainer) is not None else self._last_step
             position = self._last_step if mid_step else self._after_epoch(now)  # gradients are not saved
             state["positions"] = gather_objects(vars(position), self.strategy.mesh.world)
             state["metrics"] = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
@@ -108,19 +105,17 @@ class ResumableEpochLoop(_TrainingEpochLoop):
     def restore(self, state: dict[str, Any]) -> None:
         """Set the counters to the start of the saved epoch, as in a run that was never restarted."""
         position = self.resume_at = self._my_position([Position(**saved) for saved in state["positions"]])
+        if self.changed_data and not self._has_steps_left(position):
+            raise self._nothing_to_train(f"the data has changed ({'; '.join(self.changed_data)})")
         fit_loop = self.trainer.fit_loop
         for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
             _set(tracker, position.epoch)
         _set(self.batch_progress.total, position.total_batches)
         self.batch_progress.reset_on_run()
         self._batches_that_stepped = position.logger_step
-        for loop in (fit_loop, self, self.val_loop):
-            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
-        fit_loop._combined_loader_states_to_load = []
+        private.forget_restart(self.trainer)
         self.trainer.num_sanity_val_steps = 0
         self.trainer.callback_metrics.update(state["metrics"])  # plateau schedulers and checkpoints monitor them
-        for callback in self.trainer.checkpoint_callbacks:
-            callback.__dict__["_last_global_step_saved"] = self.global_step
 
     def resume_between_epochs(self) -> None:
         """Runs before the next epoch's hooks, which may draw random numbers."""
@@ -128,7 +123,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
         if position is None or position.epoch_random is not None:
             return
         if position.loaders is not None:
-            self._open_loaders_at(position.loaders, self.trainer.fit_loop._data_fetcher)
+            self._open_loaders_at(position.loaders, private.training_fetcher(self.trainer))
         if position.owed == "end of epoch":
             epochs: Any = self.trainer.fit_loop.epoch_progress.current
             epochs.processed -= 1
@@ -138,11 +133,34 @@ class ResumableEpochLoop(_TrainingEpochLoop):
 
     def _move_to(self, position: Position, fetcher: Any) -> None:
         assert position.epoch_random is not None
-        self._epoch_random, self._loaders_before_fetch = position.epoch_random, position.loaders
+        self._epoch_random = position.epoch_random
         if any(getattr(loader, "persistent_workers", False) for loader in self._loaders()):
             rank_zero_warn(
                 "Persistent workers' random streams are not saved, so random augmentation resumes differently."
             )
+        reached = self._read_up_to(position, fetcher)
+        self.strategy.startup.meet()
+        if not all(gather_objects(reached, self.strategy.mesh.world)):
+            shorter = f"the checkpoint is {position.batches} batch(es) into its epoch, and this run's data has no more"
+            position = replace(position, is_last_batch=True, loaders=None, owed="nothing")
+            if not self._has_steps_left(position):
+                raise self._nothing_to_train(shorter)
+            rank_zero_warn(f"Training goes on with the next epoch, since {shorter}.")
+        self._loaders_before_fetch = position.loaders
+        self._set_random_state(position.random)
+        _set(self.batch_progress.current, position.batches)
+        self.batch_progress.is_last_batch = position.is_last_batch
+        self._last_step = position
+        if position.owed != "nothing":
+            self._skip_next_val = position.owed != "validation"
+            self.on_advance_end(fetcher)
+
+    def _read_up_to(self, position: Position, fetcher: Any) -> bool:
+        """False if the data has become too short for the epoch to go on from there."""
+        assert position.epoch_random is not None
+        ends_sooner = position.batches >= self.trainer.num_training_batches and not position.is_last_batch
+        if ends_sooner or position.batches > self.trainer.num_training_batches:
+            return not ends_sooner
         self._set_random_state(position.epoch_random[0])
         if position.loaders is not None:
             self._open_loaders_at(position.loaders, fetcher)
@@ -152,16 +170,21 @@ class ResumableEpochLoop(_TrainingEpochLoop):
             self._set_random_state(position.epoch_random[1])
             for _ in islice(iter(fetcher.__next__, None), position.batches):
                 pass
-        self._set_random_state(position.random)
-        _set(self.batch_progress.current, position.batches)
-        self.batch_progress.is_last_batch = position.is_last_batch
-        self._last_step = position
-        if position.owed != "nothing":
-            self._skip_next_val = position.owed != "validation"
-            self.on_advance_end(fetcher)
+        return position.is_last_batch or not fetcher.done
+
+    def _has_steps_left(self, position: Position) -> bool:
+        next_epoch = position.epoch + (position.is_last_batch and position.epoch_random is not None)
+        max_steps, max_epochs = self.trainer.max_steps, self.trainer.max_epochs or -1
+        return not (0 <= max_steps <= self.global_step or 0 <= max_epochs <= next_epoch)
+
+    def _nothing_to_train(self, reason: str) -> ValueError:
+        return ValueError(
+            f"Resuming {self.trainer.ckpt_path} at step {self.global_step} would train no step, and {reason}. Raise "
+            "max_steps or max_epochs; or, to start on new data, export the checkpoint and train that in a new folder."
+        )
 
     def _position(self) -> Position:
-        fetcher: Any = self.trainer.fit_loop._data_fetcher
+        fetcher: Any = private.training_fetcher(self.trainer)
         reads_ahead = fetcher is not None and fetcher.length is None  # Lightning does, to see an unsized loader end
         return Position(
             epoch=self._epoch,
@@ -203,8 +226,7 @@ class ResumableEpochLoop(_TrainingEpochLoop):
         return replace(position, batches=batches, loaders=None, owed=owed)
 
     def _loaders(self) -> list[Any]:
-        combined = self.trainer.fit_loop._combined_loader
-        return [] if combined is None else combined.flattened
+        return private.training_loaders(self.trainer)
 
     def _loader_states(self) -> list[Any] | None:
         stateful = all(hasattr(loader, "load_state_dict") for loader in self._loaders())
@@ -218,13 +240,13 @@ class ResumableEpochLoop(_TrainingEpochLoop):
     def random_state(self, loaders: list[Any] | None = None) -> dict[str, Any]:
         generators = _generators(self._loaders() if loaders is None else loaders)
         return {
-            "global": _collect_rng_states(include_cuda=False),
+            "global": private.collect_rng_states(include_cuda=False),
             "torch": rng.get_state(self.strategy.root_device),
             "loaders": [generator.get_state() for generator in generators],
         }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        _set_rng_states(state["global"])
+        private.set_rng_states(state["global"])
         rng.set_state(state["torch"], self.strategy.root_device)
         for generator, saved in zip(_generators(self._loaders()), state["loaders"]):
             generator.set_state(saved)
@@ -240,41 +262,3 @@ def _generators(loaders: list[Any]) -> list[torch.Generator]:
 
 def _set(tracker: Any, count: int) -> None:
     tracker.ready = tracker.started = tracker.processed = tracker.completed = count
-
-
-class ResumingConnector(_CheckpointConnector):
-    """Swapped in for Lightning's checkpoint connector."""
-
-    def _parse_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        fitting = state_fn == TrainerFn.FITTING
-        restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
-        if fitting and self.trainer.global_step == 0 and any(map(int, restarts)):
-            own = checkpoint_files.newest(self._run_folders(), resumable=True, job=checkpoint_files.job_id())
-            if own is not None:
-                return str(own)
-        if str(ckpt_path) != "last":
-            return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
-        found = checkpoint_files.newest(self._run_folders(), resumable=fitting)
-        if found is None:
-            rank_zero_info("There is no complete checkpoint under the run's folder yet, so this run starts fresh.")
-        return found and str(found)
-
-    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        """Each rank looked for the checkpoint itself, and a network file system may show them different ones."""
-        super().resume_start(self.trainer.strategy.broadcast(checkpoint_path), weights_only)
-
-    def restore_loops(self) -> None:
-        super().restore_loops()
-        state = self._loaded_checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
-        loop = self.trainer.fit_loop.epoch_loop
-        if self.trainer.state.fn == TrainerFn.FITTING and "positions" in state and isinstance(loop, ResumableEpochLoop):
-            loop.restore(state)
-
-    def _run_folders(self) -> list[Path]:
-        """Where this Trainer's checkpoints go. The working directory may hold other runs, so it is left out."""
-        trainer, root = self.trainer, Path(self.trainer.default_root_dir)
-        named = [
-            Path(folder) for callback in trainer.checkpoint_callbacks if (folder := getattr(callback, "dirpath", None))
-        ]
-        logs = [Path(logger.save_dir or root, logger.name or "") for logger in trainer.loggers[:1]]
-        return named or [*logs, root / "checkpoints" if root.resolve() == Path.cwd().resolve() else root]

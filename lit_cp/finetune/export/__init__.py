@@ -1,0 +1,87 @@
+"""From a checkpoint to a folder that plain `from_pretrained` loads, in one process. Nothing in it is run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_cp.finetune.export import companions
+from lit_cp.finetune.export.rebuild import rebuild, retie
+from lit_cp.finetune.export.staging import new_folder, require_no_model
+from lit_cp.strategy.checkpoints import finding, inert
+from lit_cp.strategy.checkpoints.location import Location, PathOrUrl
+from lit_cp.strategy.checkpoints.manifest import MANIFEST, META, Checkpoint
+
+
+def export(
+    source: PathOrUrl,
+    out: PathOrUrl,
+    *,
+    adapter: bool = False,
+    dtype: torch.dtype | None = None,
+    module: str | None = None,
+    tokenizer: str | None = None,
+    trust_remote_code: bool = False,
+) -> Path | str:
+    """`source` is a checkpoint, or a folder whose newest complete checkpoint is taken. Returns its path or URL."""
+    target = Location.of(out)
+    if not target.is_local:
+        raise ValueError(
+            f"{out} is a URL, where an export cannot be all or nothing. Export to a folder, and upload it."
+        )
+    require_no_model(Path(target.url))
+    checkpoint = _find(Location.of(source))
+    with checkpoint.meta.open() as stream:
+        archive = inert.Archive(stream, checkpoint.meta)
+        name, facts = _choose_model(archive.value.get("lit_cp", {}).get("models", {}), module, checkpoint)
+        if adapter and not facts["adapters"]:
+            raise ValueError(
+                f"{checkpoint.path} was not trained with LoRA, so there is no adapter. Leave out --adapter."
+            )
+        weights = _read_weights(checkpoint, archive, f"{name}." if name else "")
+    model, wrapped = rebuild(facts, weights, trust_remote_code)
+    del weights
+    files = companions.for_export(archive.value, name, facts, model.config, tokenizer, trust_remote_code)
+    if wrapped is not None and not adapter:
+        model = wrapped.merge_and_unload()
+    if not adapter:
+        retie(model)
+    with new_folder(Path(target.url)) as folder:
+        (wrapped if wrapped is not None and adapter else model).to(dtype).save_pretrained(folder)
+        companions.write(files, folder)
+    return Path(checkpoint.path.url) if checkpoint.path.is_local else checkpoint.path.url
+
+
+def _find(source: Location) -> Checkpoint:
+    if not source.is_dir() or not source.listing().keys().isdisjoint((META, MANIFEST)):
+        return finding.at(source)
+    if (newest := finding.newest([source])) is None:
+        raise ValueError(f"There is no complete checkpoint under {source}. Give a run's folder, or a .ckpt in it.")
+    return newest
+
+
+def _choose_model(models: Mapping[str, Any], name: str | None, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    if not models:
+        raise ValueError(
+            f"{checkpoint.path} describes no Hugging Face model. Only those saved under a lit_cp strategy are exported."
+        )
+    trained = [key for key, facts in models.items() if facts["trained"]] or list(models)
+    chosen = trained if name is None else [key for key in models if key == name or key.startswith(f"{name}.")]
+    if len(chosen) != 1:
+        raise ValueError(f"{checkpoint.path} holds the models {list(models)}. Name one with --module.")
+    return chosen[0], models[chosen[0]]
+
+
+def _read_weights(checkpoint: Checkpoint, archive: inert.Archive, prefix: str) -> dict[str, Tensor]:
+    """The model's alone: optimizer state and other modules are not read."""
+    (key,) = archive.value["lit_cp"]["weights"]
+    if not checkpoint.sharded:
+        records = {name: record for name, record in archive.value[key].items() if name.startswith(prefix)}
+        return {name.removeprefix(prefix): archive.tensor(record) for name, record in records.items()}
+    return {
+        name.removeprefix(prefix): inert.assemble(checkpoint.contents, entry)
+        for (top, name, *_), entry in inert.read_index(checkpoint.contents).items()
+        if top == key and name.startswith(prefix) and entry.shape is not None
+    }

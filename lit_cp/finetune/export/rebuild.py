@@ -1,0 +1,94 @@
+"""Make a model from what a checkpoint says of it. Its names choose only among transformers' and peft's own classes."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lit_cp.strategy.checkpoints.inert import plain_name
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+# How the base model's files were stored, which is not how an export's are.
+_STALE = {"quantization_config", "transformers_weights"}
+# Settings that name a module to import, or a kernel to fetch from the hub.
+_NAMES_CODE = ("attn_implementation", "experts_implementation", "megatron_config", "megatron_core")
+
+
+def rebuild(
+    facts: Mapping[str, Any], weights: Mapping[str, Tensor], trust_remote_code: bool
+) -> tuple[PreTrainedModel, "PeftModel | None"]:
+    """The model, and peft's wrapper if it has adapters. No weights are tied, so an adapter merges into one alone."""
+    model = _empty_model(facts, trust_remote_code)
+    wrapped = _with_adapters(model, facts["adapters"])
+    room = model.state_dict()
+    faults = [f"it lacks {name}" for name in sorted(room.keys() - weights.keys())]
+    for name, weight in weights.items():
+        if name not in room or room[name].shape != weight.shape:
+            faults.append(f"the model has no place for its {name} of shape {tuple(weight.shape)}")
+    if faults:
+        raise ValueError(
+            f"The checkpoint does not fit the {facts['class']} that its config describes, so it cannot be exported "
+            f"whole: {'; '.join(faults[:3])}. Load it in the program that trained it."
+        )
+    model.load_state_dict(weights, assign=True)
+    return model, wrapped
+
+
+def retie(model: PreTrainedModel) -> None:
+    """Tie the weights that the config ties. If they have come to differ, as under an adapter, untie the config."""
+    weights, pairs = model.state_dict(), model.get_expanded_tied_weights_keys(all_submodels=True)
+    if all(torch.equal(weights[a], weights[b]) for a, b in pairs.items()):
+        model.tie_weights()
+        return
+    for config in (part.config for part in model.modules() if isinstance(part, PreTrainedModel)):
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False
+
+
+def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedModel:
+    settings = _settings(facts["config"])
+    kind: Any = None if facts.get("own_code") else getattr(transformers, facts["class"], None)
+    with torch.device("meta"):
+        if PreTrainedModel in getattr(kind, "__mro__", ()) and kind.config_class is not None:
+            model = kind(kind.config_class.from_dict(settings))
+        elif trust_remote_code:
+            config = transformers.AutoConfig.from_pretrained(
+                facts["name_or_path"], trust_remote_code=True, revision=facts.get("revision")
+            )
+            model = transformers.AutoModelForCausalLM.from_config(
+                config.from_dict(settings, name_or_path=facts["name_or_path"]), trust_remote_code=True
+            )
+        else:
+            raise ValueError(
+                f"{facts['class']} is not part of transformers. To run its own code, pass --trust-remote-code."
+            )
+    model.name_or_path = facts["name_or_path"]
+    model.generation_config = transformers.GenerationConfig()  # the real one is among the companions
+    return model
+
+
+def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str]) -> "PeftModel | None":
+    wrapped = None
+    for name, text in adapters.items():
+        import peft
+
+        plain_name(name)  # peft saves an adapter in a folder of its name
+        config = peft.PeftConfig.from_peft_type(**_settings(text))
+        if wrapped is None:
+            wrapped = peft.get_peft_model(model, config, name, low_cpu_mem_usage=True)
+        else:
+            wrapped.add_adapter(name, config, low_cpu_mem_usage=True)
+    return wrapped
+
+
+def _settings(text: str) -> dict[str, Any]:
+    def wanted(name: str) -> bool:
+        return name not in _STALE and not any(word in name for word in _NAMES_CODE)
+
+    return json.loads(text, object_hook=lambda found: {name: x for name, x in found.items() if wanted(name)})

@@ -1,0 +1,108 @@
+"""All that lit_cp imports or calls among Lightning's private names. Tests hold their signatures.
+
+The classes here are subclassed in `checkpoints/`, `loaders.py` and `preemption.py`, and `ContextParallelStrategy.adapt`
+swaps the subclasses in.
+"""
+
+# ruff: noqa: F401
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties as update_properties
+from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available as all_gather
+from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
+from lightning.fabric.utilities.seed import _collect_rng_states as collect_rng_states
+from lightning.fabric.utilities.seed import _set_rng_states as set_rng_states
+from lightning.fabric.utilities.types import _Stateful as Stateful
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.fetchers import _DataFetcher as DataFetcher
+from lightning.pytorch.loops.prediction_loop import _PredictionLoop as PredictionLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop as TrainingEpochLoop
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
+from lightning.pytorch.trainer import trainer as trainer_module
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointConnector
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector as DataConnector
+from lightning.pytorch.utilities.compile import _verify_strategy_supports_compile as verify_compile
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+def swap_in(trainer: Trainer, kind: type[T]) -> T:
+    """Turn one of the Trainer's parts into an instance of `kind`, a subclass of that part's class."""
+    parts: dict[type | None, Any] = {
+        CheckpointConnector: trainer._checkpoint_connector,
+        DataConnector: trainer._data_connector,
+        PredictionLoop: trainer.predict_loop,
+        TrainingEpochLoop: trainer.fit_loop.epoch_loop,
+    }
+    parts[kind.__base__].__class__ = kind
+    return parts[kind.__base__]
+
+
+def drop_signal_handlers(trainer: Trainer) -> None:
+    """Lightning's save, and communicate, inside the handler."""
+    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+
+
+def give_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    module._device_mesh = mesh
+
+
+def forget_restart(trainer: Trainer) -> None:
+    """After a checkpoint has been loaded: go on as a run that has saved at this step, and was never restarted."""
+    fit_loop = trainer.fit_loop
+    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+    fit_loop._combined_loader_states_to_load = []
+    for callback in trainer.checkpoint_callbacks:
+        vars(callback)["_last_global_step_saved"] = trainer.global_step
+
+
+def training_fetcher(trainer: Trainer) -> DataFetcher | None:
+    return trainer.fit_loop._data_fetcher
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def after_clipping(precision: Precision, then: Callable[[LightningModule, Optimizer], None]) -> None:
+    """Call `then` just before each update, when the hooks and the clipping are done. No public hook comes that late."""
+    hooks_and_clipping = partial(type(precision)._after_closure, precision)
+
+    def both(model: LightningModule, optimizer: Optimizer) -> None:
+        hooks_and_clipping(model, optimizer)
+        then(model, optimizer)
+
+    vars(precision)["_after_closure"] = both
+
+
+def allow_compiled_modules(kind: type) -> None:
+    """Lightning checks a compiled module against a fixed list of strategies, before any of them can speak."""
+
+    def verify(module: LightningModule, strategy: Any) -> None:
+        if not isinstance(strategy, kind):
+            verify_compile(module, strategy)
+
+    vars(trainer_module)["_verify_strategy_supports_compile"] = verify
+
+
+def evaluation_batches(trainer: Trainer) -> list[int | float]:
+    """For each loader of the validation, test or prediction that is starting."""
+    loop: Any = trainer._active_loop
+    return list(loop.max_batches)
+
+
+def save_last(callback: ModelCheckpoint, trainer: Trainer) -> None:
+    callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+
+
+def saved_this_step(callback: ModelCheckpoint, trainer: Trainer) -> bool:
+    return callback._last_global_step_saved == trainer.global_step

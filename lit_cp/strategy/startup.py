@@ -1,0 +1,76 @@
+"""Carry one rank's error in set-up to the others, which would otherwise wait in a collective until it timed out.
+
+Before each collective of Lightning's set-up, the ranks meet in a gloo group that is used for nothing else. So a rank
+that fails, wherever it is, can join the next meeting without knowing which one that is.
+"""
+
+import pickle
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_ERROR = "error"
+_FAREWELL = timedelta(seconds=10)  # how long a rank that has failed waits for the others to hear of it
+
+
+class Startup:
+    """A context manager that all ranks enter together. After `end`, or on one rank, it does nothing."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+        self._group: dist.ProcessGroup | None = None
+
+    def __enter__(self) -> None:
+        if dist.get_world_size() > 1:
+            self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._group is not None and isinstance(error, Exception):
+            with suppress(RuntimeError):  # the others are gone, or busy; the store tells them when they come
+                self._group.get_group_store().set(_ERROR, _portable(error))  # type: ignore[arg-type]
+                _vote(self._group, True, _FAREWELL)
+        self._close()
+
+    def meet(self) -> None:
+        """Wait for all ranks, and raise the error of any that has failed."""
+        if self._group is None:
+            return
+        store = self._group.get_group_store()
+        try:
+            if not _vote(self._group, False, self._timeout):
+                return
+            error: Exception = RuntimeError("Another rank failed in set-up. Its own output gives the cause.")
+        except RuntimeError as broken:
+            error = broken
+        with suppress(RuntimeError):  # the store ends with rank 0
+            if store.check([_ERROR]):
+                error = pickle.loads(store.get(_ERROR))
+        self._close()
+        raise error
+
+    def end(self) -> None:
+        self.meet()
+        self._close()
+
+    def _close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+
+def _vote(group: dist.ProcessGroup, failed: bool, timeout: timedelta) -> bool:
+    failures, options = torch.tensor([int(failed)], device="cpu"), dist.AllreduceOptions()
+    options.timeout = timeout
+    group.allreduce([failures], options).wait()
+    return bool(failures)
+
+
+def _portable(error: Exception) -> bytes:
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"lit_cp: this happened on rank {dist.get_rank()}, in set-up.")
+    return pickle.dumps(copy)
