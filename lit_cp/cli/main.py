@@ -3,11 +3,10 @@
 import argparse
 import signal
 import sys
-import traceback
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
+from lit_cp.cli.refusals import is_refusal
 from lit_cp.strategy import signals
 
 COMMANDS = {
@@ -36,8 +35,7 @@ def main() -> None:
         # From before the slow imports, so that a warning during start-up still leads to a checkpoint.
         with signals.listening([signal.SIGUSR1] if command == "fit" else []):
             import_module(f"lit_cp.cli.{command}").main(sys.argv[2:])
-    except (ValueError, FloatingPointError, OSError) as error:
-        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if not isinstance(error, OSError) and not raised_in.is_relative_to(Path(__file__).parents[1]):
-            raise  # not one of ours, so its traceback is needed
-        sys.exit("\n".join([f"lit-cp {command}: {error}", *getattr(error, "__notes__", ())]))
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        sys.exit(" ".join([f"lit-cp {command}: {error}", *getattr(error, "__notes__", ())]))

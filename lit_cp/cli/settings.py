@@ -3,16 +3,18 @@
 import inspect
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
+from lit_cp.cli.refusals import one_line
 from lit_cp.finetune.data import TextData
 from lit_cp.finetune.metrics import MetricsFile
 from lit_cp.finetune.module import CausalLM
+from lit_cp.plan.degrees import require_size
 from lit_cp.strategy import private
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
@@ -57,6 +59,14 @@ class Announcement(Callback):
             trainer.print(f"resuming at step {trainer.global_step} from {trainer.ckpt_path}", flush=True)
 
 
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the seventy lines of usage."""
+        if self.exit_on_error:
+            self.exit(2, f"{self.prog}: {one_line(message)}\n")
+        super().error(message, ex)
+
+
 class FitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(RunCheckpoint, "checkpoint")
@@ -74,6 +84,9 @@ class FitCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         """Defaults that depend on other settings."""
         trainer, checkpoint = self.config.trainer, self.config.checkpoint
+        for name in ("accumulate_grad_batches", "check_val_every_n_epoch"):  # Lightning would divide by them
+            if trainer[name] is not None:
+                require_size(f"trainer.{name}", trainer[name], auto=False)
         on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
         tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
         if trainer.accelerator == "auto":
@@ -112,6 +125,16 @@ def _under_srun() -> bool:
 
 
 def build(arguments: list[str], description: str | None) -> FitCLI:
+    """Nothing has run yet but constructors, so whatever they raise is about a setting."""
+    try:
+        return _build(arguments, description)
+    except OSError:
+        raise
+    except Exception as error:
+        raise ValueError(one_line(str(error)) or repr(error)) from error
+
+
+def _build(arguments: list[str], description: str | None) -> FitCLI:
     nodes = os.environ.get("GROUP_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NNODES"))
     return FitCLI(
         CausalLM,
@@ -122,6 +145,7 @@ def build(arguments: list[str], description: str | None) -> FitCLI:
         seed_everything_default=0,
         save_config_callback=SaveConfig,
         save_config_kwargs={"overwrite": True},
+        parser_class=Parser,
         parser_kwargs={"prog": "lit-cp fit", "description": description},
         trainer_defaults={
             "strategy": {"class_path": "lit_cp.ContextParallelStrategy"},
