@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -19,6 +18,7 @@ from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Softmax
 from lit_cp.kernels.choose import candidates
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
+from lit_cp.strategy import private
 from lit_cp.transforms import rng
 from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
 from lit_cp.transforms.options import Options
@@ -93,6 +93,8 @@ class ContextParallelBase:
         self.options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self.weight_loss_by_tokens = weight_loss_by_tokens
         self.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        if self.timeout <= timedelta():
+            raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
         self._mesh: Mesh | None = None
         super().__init__(  # type: ignore[call-arg]
             **self._parent_arguments(),
@@ -135,7 +137,7 @@ class ContextParallelBase:
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """By default over the data ranks, so that each sample appears once."""
-        return _all_gather_ddp_if_available(tensor, self.mesh.data if _is_default(group) else group, sync_grads)
+        return private.all_gather(tensor, self.mesh.data if _is_default(group) else group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         facts = {"the operation": "a yes-or-no vote"}
@@ -146,7 +148,7 @@ class ContextParallelBase:
         if not isinstance(tensor, Tensor) or self._mesh is None:
             return tensor
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
-        return _sync_ddp_if_available(tensor, self.mesh.data if is_sum and _is_default(group) else group, reduce_op)
+        return private.all_reduce(tensor, self.mesh.data if is_sum and _is_default(group) else group, reduce_op)
 
     def _check_launch(self) -> None:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
