@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,15 +45,12 @@ def test_every_public_name_exists_and_is_documented():
     assert all(getattr(lit_cp, name).__doc__ for name in lit_cp.__all__)
 
 
-def test_the_lightning_methods_that_are_overridden_still_exist():
-    from lit_cp.strategy import loaders, preemption
-    from lit_cp.strategy.checkpoints import connector, resume
-
-    overridden = {
-        resume.ResumableEpochLoop: "on_run_start advance on_advance_end _broadcast_sigterm_tensor on_save_checkpoint",
-        connector.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
-        loaders.PeerDataConnector: "_requires_distributed_sampler _resolve_sampler",
-        loaders.PeerPredictionLoop: "_on_predict_epoch_end",
-        preemption.Launcher: "launch",
-    }
-    assert all(hasattr(kind.__base__, name) for kind, names in overridden.items() for name in names.split())
+def test_lightnings_private_names_are_used_in_one_file():
+    found = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "strategy" / "private.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("lightning"):
+                found += [(path.name, alias.name) for alias in node.names if alias.name.startswith("_")]
+            elif isinstance(node, ast.Attribute) and re.search(r"(trainer|_loop|callback)\._[a-z]", ast.unparse(node)):
+                found.append((path.name, ast.unparse(node)))
+    assert not found

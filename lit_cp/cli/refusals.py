@@ -5,34 +5,27 @@ import traceback
 from importlib.util import find_spec
 from pathlib import Path
 
-_HEADINGS = (
-    "Does not validate against",
-    "Subtypes:",
-    "Errors:",
-    "Given value type:",
-    "Given value: Ne",
-    "Given value: Na",
-)
+_HEADING = re.compile(r"Does not validate|Subtypes:|Errors:|Given value type:|Given value: (NestedArg|Namespace)")
+_EXPECTED = re.compile(r"Expected a (?:<class '|typing\.Literal)?(.*?)(?:'>)?$")
 
 
 def is_refusal(error: Exception) -> bool:
     """Otherwise it may be a bug, and its traceback is needed."""
     if isinstance(error, OSError) or type(error).__name__ == "MisconfigurationException":
         return True
-    lightning = find_spec("lightning")
-    packages = [Path(__file__).parents[1], *(lightning and lightning.submodule_search_locations or ())]
+    packages = [Path(spec.origin).parent for spec in map(find_spec, ("lit_cp", "lightning")) if spec and spec.origin]
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     return isinstance(error, ValueError | FloatingPointError) and any(map(raised_in.is_relative_to, packages))
 
 
 def one_line(message: str) -> str:
-    """jsonargparse reports a tree, with a branch for each type that it tried. This keeps the reasons in it."""
-    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
-    kept = [line for line in lines if line and not line.startswith(_HEADINGS)]
-    expected = [line for line in kept if line.startswith("Expected a ")]
-    if any(not line.startswith(("Expected a ", "Given value", "Parser key", "Problem with")) for line in kept):
-        kept = [line for line in kept if line not in expected] or kept  # one type did fit, and then had a reason
-    elif len(expected) > 1:
-        kinds = [re.sub(r"Expected a |<class '|'>|typing\.Literal", "", line) for line in expected]
-        kept = [line for line in kept if line not in expected] + [f"(expected {' or '.join(kinds)})"]
-    return " ".join(dict.fromkeys(kept))
+    """jsonargparse reports a tree, with a branch for each type that it tried. This keeps the key and the reasons."""
+    *path, innermost = re.split(r'Parser key "(.*?)":', message)
+    key = ".".join(path[1::2])
+    lines = [line.strip().removeprefix("- ") for line in innermost.splitlines()]
+    lines = [line for line in dict.fromkeys(lines) if line and not _HEADING.match(line)]
+    kinds = [match[1] for line in lines if (match := _EXPECTED.match(line))]
+    others = [line for line in lines if not _EXPECTED.match(line)]
+    if kinds and all(line.startswith("Given value") for line in others):  # no type got as far as a reason
+        others.insert(0, f"Expected {' or '.join(kinds)}.")
+    return " ".join([f"{key}:", *others] if key else others)

@@ -36,6 +36,12 @@ class SaveConfig(SaveConfigCallback):
             trainer.strategy.hold(trainer.default_root_dir)
         super().setup(trainer, pl_module, stage)
 
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """jsonargparse's own saving knows only some URLs."""
+        root = Location.of(trainer.default_root_dir)
+        root.make_folder()
+        (root / self.config_filename).write(self.parser.dump(self.config, skip_none=False).encode())
+
 
 class Progress(TQDMProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: Any) -> Any:
@@ -144,7 +150,7 @@ def _build(arguments: list[str], description: str | None) -> FitCLI:
         auto_configure_optimizers=False,
         seed_everything_default=0,
         save_config_callback=SaveConfig,
-        save_config_kwargs={"overwrite": True},
+        save_config_kwargs={"save_to_log_dir": False},
         parser_class=Parser,
         parser_kwargs={"prog": "lit-cp fit", "description": description},
         trainer_defaults={

@@ -52,6 +52,8 @@ class FineTuned(LightningModule):
         revision: str | None = None,
     ) -> None:
         super().__init__()
+        if name == "":
+            raise ValueError("model.name is empty. Give a hub id or a folder, or leave it out for the tiny Llama.")
         self.name, self.lora, self.trust_remote_code, self.revision = name, lora, trust_remote_code, revision
         self.lr = lr if lr is not None else 3e-3 if name is None else 2e-5 if lora is None else 2e-4
         self.weight_decay, self.warmup_steps, self.decay_fraction = weight_decay, warmup_steps, decay_fraction

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 _ERROR = "error"
-_FAREWELL = timedelta(seconds=10)  # how long a rank that has failed waits for the others to hear of it
+_FAREWELL = timedelta(seconds=5)  # how long a rank that has failed waits for the others to hear of it
 
 
 class Startup:

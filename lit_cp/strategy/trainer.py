@@ -85,7 +85,9 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._claim_checkpoint_folders()
+            for callback in trainer.checkpoint_callbacks:
+                if isinstance(callback, ModelCheckpoint) and callback.dirpath:
+                    self._claim_folder(callback, callback.dirpath)
         if self.weight_loss_by_tokens is None:
             self.weight_loss_by_tokens = getattr(self.model, "weight_loss_by_tokens", False)
         if fitting and self.weight_loss_by_tokens and not self.model.automatic_optimization:
@@ -112,25 +114,20 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
 
-    def hold(self, path: PathOrUrl) -> None:
-        """Keep other jobs out of a folder until this `fit` ends. Every rank must call it, from `setup()` or later."""
-        place = Location.of(self.broadcast(path))
-        if not self.broadcast(any(place.is_within(held) for held in self._held)):
-            self._until_done.enter_context(folder.locked(place, self.mesh.world))
-            self._held.append(place)
+    def hold(self, path: PathOrUrl, names: str | None = None) -> None:
+        """Keep other jobs out of a folder, or off some `names` in it, until this `fit` ends. Every rank must call it."""
+        lock = self.broadcast(folder.lock_file(Location.of(path), names))
+        if lock not in self._held:
+            self._until_done.enter_context(folder.locked(lock, self.mesh.world))
+            self._held.append(lock)
 
-    def _claim_checkpoint_folders(self) -> None:
+    def _claim_folder(self, callback: ModelCheckpoint, path: PathOrUrl) -> None:
         """Jobs that give their checkpoints names of their own, as a sweep does, may share a folder."""
-        for callback in self.trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath:
-                if callback.save_last or not callback.filename:
-                    self.hold(callback.dirpath)
-                if self.world_size > 1 and (
-                    fault := folder.why_not_shared(Location.of(callback.dirpath), self.mesh.world)
-                ):
-                    if self._save_distributed_checkpoint and (callback.save_last or callback.save_top_k):
-                        raise OSError(f"{fault}, so no checkpoint could be saved. {_SHARE}")
-                    rank_zero_warn(f"{fault}, so this job could not resume from there. {_SHARE}")
+        self.hold(path, None if callback.save_last else callback.filename)
+        if self.world_size > 1 and (fault := folder.why_not_shared(Location.of(path), self.mesh.world)):
+            if self._save_distributed_checkpoint and (callback.save_last or callback.save_top_k):
+                raise OSError(f"{fault}, so no checkpoint could be saved. {_SHARE}")
+            rank_zero_warn(f"{fault}, so this job could not resume from there. {_SHARE}")
 
     def _toggle(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         method(self.model, *args, **kwargs)
@@ -176,7 +173,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
     def process_dataloader(self, dataloader: Any) -> Any:
         loaders.seed_workers_alike(dataloader, self.mesh)
         loaders.protect_workers(dataloader)
-        if self.trainer.state.fn == TrainerFn.FITTING and self.trainer.fit_loop._combined_loader is None:
+        if self.trainer.state.fn == TrainerFn.FITTING and not private.training_loaders(self.trainer):
             self._loop.opening_random = self._loop.random_state([dataloader])
         return dataloader
 

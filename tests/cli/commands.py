@@ -24,13 +24,15 @@ def call(*arguments):
     return printed.getvalue(), status
 
 
-def _fit(arguments):
+def fit_on_this_rank(arguments):
     with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank())):
         return call("fit", *arguments, f"--trainer.devices={dist.get_world_size()}", "--trainer.accelerator=cpu")
 
 
 def fit(size, folder, *arguments):
-    printed, status = ranks.run(size, _fit, [*arguments, f"--trainer.default_root_dir={folder}"], timeout=380)[0]
+    printed, status = ranks.run(
+        size, fit_on_this_rank, [*arguments, f"--trainer.default_root_dir={folder}"], timeout=380
+    )[0]
     assert status == 0, status
     return printed
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_cp.finetune.export import companions
-from lit_cp.finetune.export.rebuild import rebuild, retie
+from lit_cp.finetune.export.rebuild import merged, rebuild
 from lit_cp.finetune.export.staging import new_folder, require_no_model
 from lit_cp.strategy.checkpoints import finding, inert
 from lit_cp.strategy.checkpoints.location import Location, PathOrUrl
@@ -44,12 +44,9 @@ def export(
     model, wrapped = rebuild(facts, weights, trust_remote_code)
     del weights
     files = companions.for_export(archive.value, name, facts, model.config, tokenizer, trust_remote_code)
-    if wrapped is not None and not adapter:
-        model = wrapped.merge_and_unload()
-    if not adapter:
-        retie(model)
+    result = wrapped if wrapped is not None and adapter else merged(model, wrapped)
     with new_folder(Path(target.url)) as folder:
-        (wrapped if wrapped is not None and adapter else model).to(dtype).save_pretrained(folder)
+        result.to(dtype).save_pretrained(folder)
         companions.write(files, folder)
     return Path(checkpoint.path.url) if checkpoint.path.is_local else checkpoint.path.url
 

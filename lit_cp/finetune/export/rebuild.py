@@ -40,15 +40,21 @@ def rebuild(
     return model, wrapped
 
 
-def retie(model: PreTrainedModel) -> None:
-    """Tie the weights that the config ties. If they have come to differ, as under an adapter, untie the config."""
-    weights, pairs = model.state_dict(), model.get_expanded_tied_weights_keys(all_submodels=True)
+def merged(model: PreTrainedModel, wrapped: "PeftModel | None") -> PreTrainedModel:
+    """With its adapters merged. Weights are tied again only if they are still equal, and the config says which."""
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
+    configs = [part.config for part in model.modules() if isinstance(part, PreTrainedModel)]
+    tying = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
+    for config in tying:
+        config.tie_word_embeddings = False
+    if wrapped is not None:
+        model = wrapped.merge_and_unload()
+    weights = model.state_dict()
     if all(torch.equal(weights[a], weights[b]) for a, b in pairs.items()):
+        for config in tying:
+            config.tie_word_embeddings = True
         model.tie_weights()
-        return
-    for config in (part.config for part in model.modules() if isinstance(part, PreTrainedModel)):
-        if getattr(config, "tie_word_embeddings", False):
-            config.tie_word_embeddings = False
+    return model
 
 
 def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedModel:

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -17,23 +18,27 @@ from lit_cp.comm.agreement import failing_together, gather_objects
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.checkpoints.writing import job_id
 
-LOCK = ".lit_cp.lock"
 BEAT, SILENCE = 2.0, 20.0  # seconds between a lease's renewals, and without one until its job counts as dead
 PATIENCE = 10.0  # seconds that a new file may take to show on another node
 
 
+def lock_file(folder: Location, names: str | None = None) -> Location:
+    """For a folder, or for the files in it whose names follow one pattern."""
+    return folder / (f".lit_cp.{zlib.crc32(names.encode()):08x}.lock" if names else ".lit_cp.lock")
+
+
 @contextmanager
-def locked(folder: Location, world: dist.ProcessGroup) -> Iterator[None]:
+def locked(file: Location, world: dist.ProcessGroup) -> Iterator[None]:
     """The first rank holds it for all. A killed job leaves nothing that has to be removed by hand."""
     holder = f"process {os.getpid()} on {socket.gethostname()}" + (f" (job {job_id()})" if job_id() else "")
     with ExitStack() as held:
         with failing_together(world, "locking the run's folder"):
             if world.rank() == 0:
-                folder.make_folder()
+                file.parent.make_folder()
                 try:
-                    held.enter_context(_system_lock(folder / LOCK, holder))
+                    held.enter_context(_system_lock(file, holder))
                 except NotImplementedError:
-                    held.enter_context(_lease(folder / LOCK, holder))
+                    held.enter_context(_lease(file, holder))
         yield
 
 

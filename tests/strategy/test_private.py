@@ -1,0 +1,72 @@
+"""A Lightning whose private parts have changed fails here, by name, and not in the middle of a run."""
+
+import inspect
+
+import lightning as L
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lit_cp.strategy import loaders, preemption, private
+from lit_cp.strategy.checkpoints import connector, resume
+
+SIGNATURES = {
+    private.all_gather: "tensor group sync_grads",
+    private.all_reduce: "result group reduce_op",
+    private.collect_rng_states: "include_cuda",
+    private.set_rng_states: "rng_state_dict",
+    private.update_properties: "root device dtype",
+    private.verify_compile: "model strategy",
+    private.SubprocessScriptLauncher.__init__: "self cluster_environment num_processes num_nodes",
+    private.TrainingEpochLoop._num_ready_batches_reached: "self",
+    private.TrainingEpochLoop.update_lr_schedulers: "self interval update_plateau_schedulers",
+    LightningCLI._instantiate_trainer: "self config callbacks",
+    ModelCheckpoint._monitor_candidates: "self trainer",
+    ModelCheckpoint._save_last_checkpoint: "self trainer monitor_candidates",
+    ModelParallelStrategy._configure_launcher: "self",
+    ModelParallelStrategy._setup_distributed: "self",
+    Precision._after_closure: "self model optimizer",
+}
+OVERRIDDEN = {
+    resume.ResumableEpochLoop: "on_run_start advance on_advance_end _broadcast_sigterm_tensor on_save_checkpoint",
+    connector.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
+    loaders.PeerDataConnector: "_requires_distributed_sampler _resolve_sampler",
+    loaders.PeerPredictionLoop: "_on_predict_epoch_end",
+    preemption.Launcher: "launch",
+}
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)
+def test_what_is_called_has_the_signature_that_is_assumed(function):
+    assert parameters(function) == SIGNATURES[function].split()
+
+
+@pytest.mark.parametrize("kind", OVERRIDDEN)
+def test_what_is_overridden_has_the_signature_of_its_override(kind):
+    for name in OVERRIDDEN[kind].split():
+        assert parameters(vars(kind)[name]) == parameters(getattr(kind.__base__, name)), name
+
+
+def test_what_is_read_or_set_exists():
+    run = L.Trainer(accelerator="cpu", logger=False)
+    restart = "_restarting _loaded_from_state_dict _resuming_from_checkpoint"
+    attributes = [
+        (run, "_active_loop _checkpoint_connector _data_connector"),
+        (run._signal_connector, "register_signal_handlers"),
+        (run._checkpoint_connector, "_loaded_checkpoint"),
+        (run.fit_loop, f"{restart} _combined_loader _combined_loader_states_to_load _data_fetcher"),
+        (run.fit_loop.epoch_loop, f"{restart} _batches_that_stepped _skip_next_val"),
+        (run.fit_loop.epoch_loop.val_loop, restart),
+        (run.checkpoint_callback, "_last_global_step_saved"),
+        (private.DataFetcher(), "done fetched length"),
+        (private.SubprocessScriptLauncher(None, 1, 1), "procs"),
+        (private.trainer_module, "_verify_strategy_supports_compile"),
+        (L.LightningModule(), "_device_mesh"),
+    ]
+    assert not [(owner, name) for owner, names in attributes for name in names.split() if not hasattr(owner, name)]
