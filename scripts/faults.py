@@ -47,6 +47,7 @@ def rank_main(rank: int, port: int, folder: Path) -> None:
     from lit_cp.cli.main import main
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with (folder / f"rank{rank}.log").open("a") as log:
         for stream in (1, 2):
@@ -115,7 +116,7 @@ def main() -> None:
     while done.total() < given.faults:
         folder, runs = Path(tempfile.mkdtemp()), runs + 1
         while (before := saved_step(folder)) < STEPS:
-            number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1])
+            number = rng.choice([*[signal.SIGKILL] * 3, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
             fault = (number, rng.choice([[0], [1], [0, 1]]), rng.choice(["at any moment", "in a save"]))
             codes = attempt(folder, fault if done.total() < given.faults else None, rng)
             after, found, where = saved_step(folder), losses(folder), f"after {fault}; see {folder}"

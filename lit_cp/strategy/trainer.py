@@ -115,7 +115,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
 
     def hold(self, path: PathOrUrl, names: str | None = None) -> None:
-        """Keep other jobs out of a folder, or off some `names` in it, until this `fit` ends. Every rank must call it."""
+        """Keep other jobs out of a folder, or off some `names` in it, until this `fit` ends. All ranks call it."""
         lock = self.broadcast(folder.lock_file(Location.of(path), names))
         if lock not in self._held:
             self._until_done.enter_context(folder.locked(lock, self.mesh.world))
