@@ -62,7 +62,10 @@ def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTraine
     kind: Any = None if facts.get("own_code") else getattr(transformers, facts["class"], None)
     with torch.device("meta"):
         if PreTrainedModel in getattr(kind, "__mro__", ()) and kind.config_class is not None:
-            model = kind(kind.config_class.from_dict(settings))
+            # A family may use another's model class, and its own config class decides how its keys are saved.
+            known = settings.get("model_type") in transformers.CONFIG_MAPPING
+            config_class = transformers.CONFIG_MAPPING[settings["model_type"]] if known else kind.config_class
+            model = kind(config_class.from_dict(settings))
         elif trust_remote_code:
             config = transformers.AutoConfig.from_pretrained(
                 facts["name_or_path"], trust_remote_code=True, revision=facts.get("revision")
@@ -94,7 +97,10 @@ def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str]) -> "Peft
 
 
 def _settings(text: str) -> dict[str, Any]:
-    def wanted(name: str) -> bool:
-        return name not in _STALE and not any(word in name for word in _NAMES_CODE)
+    def decode(found: dict[str, Any]) -> dict[str, Any] | float:
+        if found.keys() == {"__float__"}:  # how transformers writes infinity
+            return float(found["__float__"])
+        unwanted = _STALE | {name for name in found if any(word in name for word in _NAMES_CODE)}
+        return {name: value for name, value in found.items() if name not in unwanted}
 
-    return json.loads(text, object_hook=lambda found: {name: x for name, x in found.items() if wanted(name)})
+    return json.loads(text, object_hook=decode)

@@ -29,12 +29,17 @@ def describe_models(module: nn.Module) -> dict[str, dict[str, Any]]:
             "config": model.config.to_json_string(use_diff=False),
             "generation_config": model.generation_config.to_json_string() if model.can_generate() else None,
             "name_or_path": model.name_or_path,
-            "revision": getattr(model.config, "_commit_hash", None),
+            "revision": revision_of(model.config),
             # peft keeps module names in sets
             "adapters": {key: json.dumps(config.to_dict(), default=sorted) for key, config in adapters.items()},
             "trained": any(parameter.requires_grad for parameter in model.parameters()),
         }
     return described
+
+
+def revision_of(config: object) -> str | None:
+    """The hub commit that a model's config was read at."""
+    return getattr(config, "_commit_hash", None)
 
 
 def uncompiled_name(name: str) -> str:
