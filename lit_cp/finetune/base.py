@@ -69,7 +69,8 @@ class FineTuned(LightningModule):
     @property
     def lit_cp_settings(self) -> dict[str, Any]:
         """Named on resume if they have changed. The strategy compares the model's name, config and adapters itself."""
-        return {f"model.{name}": getattr(self, name) for name in ("revision", "warmup_steps", "decay_fraction")}
+        names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta")
+        return {f"model.{name}": getattr(self, name, None) for name in names}
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):

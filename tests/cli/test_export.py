@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from lit_cp.finetune.pretrained import byte_tokenizer
 from tests import ranks, storage
 from tests.cli.commands import call, fit
-from tests.training import Module, one_process, samples, tiny, trainer, with_lora
+from tests.training import TINY, Module, assert_same_weights, one_process, samples, tiny, trainer, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:The export has no tokenizer")
 
@@ -113,6 +113,20 @@ def test_a_tied_model_with_an_adapter_exports_what_one_process_trains(tmp_path, 
     for model in (merged, peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter")):
         torch.testing.assert_close(model(ids).logits, oracle.model(ids).logits, rtol=0, atol=1e-5)
     assert merged.config.tie_word_embeddings == still_tied
+
+
+def text_part():
+    torch.manual_seed(0)
+    sizes = {name: value for name, value in TINY.items() if name != "head_dim"} | {"pad_token_id": 0}
+    return transformers.MllamaForCausalLM(transformers.MllamaTextConfig(**sizes, cross_attention_layers=[]))
+
+
+def test_a_composite_models_text_part_loads_through_the_auto_class(tmp_path):
+    ranks.run(1, train, text_part, tmp_path / "a.ckpt")
+    export(tmp_path / "a.ckpt", tmp_path / "out")
+    expected = one_process(partial(Module, text_part), DATA)
+    assert_same_weights([Module(partial(load, tmp_path / "out")).state_dict()], expected)
+    assert transformers.MllamaForCausalLM.from_pretrained(tmp_path / "out").config.hidden_size == TINY["hidden_size"]
 
 
 def altered(path, change):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_cp.finetune.export import companions
-from lit_cp.finetune.export.rebuild import merged, rebuild
+from lit_cp.finetune.export.rebuild import composite_config, merged, rebuild
 from lit_cp.finetune.export.staging import new_folder, require_no_model
 from lit_cp.strategy.checkpoints import finding, inert
 from lit_cp.strategy.checkpoints.location import Location, PathOrUrl
@@ -47,6 +47,8 @@ def export(
     result = wrapped if wrapped is not None and adapter else merged(model, wrapped)
     with new_folder(Path(target.url)) as folder:
         result.to(dtype).save_pretrained(folder)
+        if not adapter and (outer := composite_config(result)) is not None:
+            outer.save_pretrained(folder)
         companions.write(files, folder)
     return Path(checkpoint.path.url) if checkpoint.path.is_local else checkpoint.path.url
 

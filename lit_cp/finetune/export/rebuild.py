@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lit_cp.strategy.checkpoints.inert import plain_name
 
@@ -55,6 +56,17 @@ def merged(model: PreTrainedModel, wrapped: "PeftModel | None") -> PreTrainedMod
             config.tie_word_embeddings = True
         model.tie_weights()
     return model
+
+
+def composite_config(model: PreTrainedModel) -> PreTrainedConfig | None:
+    """A config around the model's own, if AutoModelForCausalLM knows the model only as a part of that, as mllama."""
+    if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        kind = transformers.CONFIG_MAPPING[model_type] if name == type(model).__name__ else None
+        if kind is not None and kind.sub_configs.get("text_config") is type(model.config):
+            return kind(text_config=model.config, architectures=[name], dtype=model.dtype)
+    return None
 
 
 def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedModel:
