@@ -19,7 +19,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from lit_cp.strategy import checkpoint_files
+from lit_cp.strategy.checkpoints import finding
+from lit_cp.strategy.checkpoints.location import Location
 
 STEPS, PATIENCE = 40, 60  # seconds that an attempt may take to end
 ARGUMENTS = [
@@ -46,6 +47,7 @@ def rank_main(rank: int, port: int, folder: Path) -> None:
     from lit_cp.cli.main import main
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with (folder / f"rank{rank}.log").open("a") as log:
         for stream in (1, 2):
@@ -61,8 +63,8 @@ def losses(folder: Path) -> list[tuple[int, str]]:
 
 
 def saved_step(folder: Path) -> int:
-    newest = checkpoint_files.newest([folder])
-    return checkpoint_files.manifest(newest)["step"] if newest else -1
+    newest = finding.newest([Location.of(folder)])
+    return -1 if newest is None or newest.step is None else newest.step
 
 
 def attempt(folder: Path, fault: tuple[signal.Signals, list[int], str] | None, rng: random.Random) -> list[int]:
@@ -114,7 +116,7 @@ def main() -> None:
     while done.total() < given.faults:
         folder, runs = Path(tempfile.mkdtemp()), runs + 1
         while (before := saved_step(folder)) < STEPS:
-            number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1])
+            number = rng.choice([*[signal.SIGKILL] * 3, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
             fault = (number, rng.choice([[0], [1], [0, 1]]), rng.choice(["at any moment", "in a save"]))
             codes = attempt(folder, fault if done.total() < given.faults else None, rng)
             after, found, where = saved_step(folder), losses(folder), f"after {fault}; see {folder}"

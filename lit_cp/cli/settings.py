@@ -1,18 +1,22 @@
 """The flags and config keys of `lit-cp fit`, their defaults, and the Trainer that they describe."""
 
+import inspect
 import os
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
+from lit_cp.cli.refusals import one_line
 from lit_cp.finetune.data import TextData
 from lit_cp.finetune.metrics import MetricsFile
 from lit_cp.finetune.module import CausalLM
+from lit_cp.plan.degrees import require_size
+from lit_cp.strategy import private
+from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
@@ -20,8 +24,23 @@ class RunCheckpoint(ModelCheckpoint):
     """Also saves where training ends, whatever the schedule."""
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._last_global_step_saved != trainer.global_step and not trainer.fast_dev_run:
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+        if not private.saved_this_step(self, trainer) and not trainer.fast_dev_run:
+            private.save_last(self, trainer)
+
+
+class SaveConfig(SaveConfigCallback):
+    """config.yaml is the first thing that a job writes, so here it takes the run's folder for itself."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and isinstance(trainer.strategy, ContextParallelStrategy):
+            trainer.strategy.hold(trainer.default_root_dir)
+        super().setup(trainer, pl_module, stage)
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """jsonargparse's own saving knows only some URLs."""
+        root = Location.of(trainer.default_root_dir)
+        root.make_folder()
+        (root / self.config_filename).write(self.parser.dump(self.config, skip_none=False).encode())
 
 
 class Progress(TQDMProgressBar):
@@ -46,6 +65,14 @@ class Announcement(Callback):
             trainer.print(f"resuming at step {trainer.global_step} from {trainer.ckpt_path}", flush=True)
 
 
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the seventy lines of usage."""
+        if self.exit_on_error:
+            self.exit(2, f"{self.prog}: {one_line(message)}\n")
+        super().error(message, ex)
+
+
 class FitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(RunCheckpoint, "checkpoint")
@@ -57,10 +84,15 @@ class FitCLI(LightningCLI):
         )
         parser.link_arguments("model.name", "data.tokenizer")
         parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
+        if "revision" in inspect.signature(TextData).parameters:
+            parser.link_arguments("model.revision", "data.revision")
 
     def before_instantiate_classes(self) -> None:
         """Defaults that depend on other settings."""
         trainer, checkpoint = self.config.trainer, self.config.checkpoint
+        for name in ("accumulate_grad_batches", "check_val_every_n_epoch"):  # Lightning would divide by them
+            if trainer[name] is not None:
+                require_size(f"trainer.{name}", trainer[name], auto=False)
         on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
         tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
         if trainer.accelerator == "auto":
@@ -72,7 +104,9 @@ class FitCLI(LightningCLI):
         if trainer.max_epochs is None:
             trainer.max_epochs = 1 if trainer.max_steps == -1 and trainer.max_time is None else -1
 
-        checkpoint.dirpath = checkpoint.dirpath or str(Path(trainer.default_root_dir, "checkpoints"))
+        root = Location.of(trainer.default_root_dir or ".")
+        trainer.default_root_dir = str(root)
+        checkpoint.dirpath = str(Location.of(checkpoint.dirpath) if checkpoint.dirpath else root / "checkpoints")
         if checkpoint.monitor is not None and checkpoint.save_top_k == 0:
             checkpoint.save_top_k = 1
         schedules = (checkpoint.every_n_train_steps, checkpoint.every_n_epochs, checkpoint.train_time_interval)
@@ -97,6 +131,16 @@ def _under_srun() -> bool:
 
 
 def build(arguments: list[str], description: str | None) -> FitCLI:
+    """Nothing has run yet but constructors, so whatever they raise is about a setting."""
+    try:
+        return _build(arguments, description)
+    except OSError:
+        raise
+    except Exception as error:
+        raise ValueError(one_line(str(error)) or repr(error)) from error
+
+
+def _build(arguments: list[str], description: str | None) -> FitCLI:
     nodes = os.environ.get("GROUP_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NNODES"))
     return FitCLI(
         CausalLM,
@@ -105,7 +149,9 @@ def build(arguments: list[str], description: str | None) -> FitCLI:
         run=False,
         auto_configure_optimizers=False,
         seed_everything_default=0,
-        save_config_kwargs={"overwrite": True},
+        save_config_callback=SaveConfig,
+        save_config_kwargs={"save_to_log_dir": False},
+        parser_class=Parser,
         parser_kwargs={"prog": "lit-cp fit", "description": description},
         trainer_defaults={
             "strategy": {"class_path": "lit_cp.ContextParallelStrategy"},

@@ -1,0 +1,118 @@
+"""Make a model from what a checkpoint says of it. Its names choose only among transformers' and peft's own classes."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from lit_cp.strategy.checkpoints.inert import plain_name
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+# How the base model's files were stored, which is not how an export's are.
+_STALE = {"quantization_config", "transformers_weights"}
+# Settings that name a module to import, or a kernel to fetch from the hub.
+_NAMES_CODE = ("attn_implementation", "experts_implementation", "megatron_config", "megatron_core")
+
+
+def rebuild(
+    facts: Mapping[str, Any], weights: Mapping[str, Tensor], trust_remote_code: bool
+) -> tuple[PreTrainedModel, "PeftModel | None"]:
+    """The model, and peft's wrapper if it has adapters. No weights are tied, so an adapter merges into one alone."""
+    model = _empty_model(facts, trust_remote_code)
+    wrapped = _with_adapters(model, facts["adapters"])
+    room = model.state_dict()
+    faults = [f"it lacks {name}" for name in sorted(room.keys() - weights.keys())]
+    for name, weight in weights.items():
+        if name not in room or room[name].shape != weight.shape:
+            faults.append(f"the model has no place for its {name} of shape {tuple(weight.shape)}")
+    if faults:
+        raise ValueError(
+            f"The checkpoint does not fit the {facts['class']} that its config describes, so it cannot be exported "
+            f"whole: {'; '.join(faults[:3])}. Load it in the program that trained it."
+        )
+    model.load_state_dict(weights, assign=True)
+    return model, wrapped
+
+
+def merged(model: PreTrainedModel, wrapped: "PeftModel | None") -> PreTrainedModel:
+    """With its adapters merged. Weights are tied again only if they are still equal, and the config says which."""
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
+    configs = [part.config for part in model.modules() if isinstance(part, PreTrainedModel)]
+    tying = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
+    for config in tying:
+        config.tie_word_embeddings = False
+    if wrapped is not None:
+        model = wrapped.merge_and_unload()
+    weights = model.state_dict()
+    if all(torch.equal(weights[a], weights[b]) for a, b in pairs.items()):
+        for config in tying:
+            config.tie_word_embeddings = True
+        model.tie_weights()
+    return model
+
+
+def composite_config(model: PreTrainedModel) -> PreTrainedConfig | None:
+    """A config around the model's own, if AutoModelForCausalLM knows the model only as a part of that, as mllama."""
+    if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        kind = transformers.CONFIG_MAPPING[model_type] if name == type(model).__name__ else None
+        if kind is not None and kind.sub_configs.get("text_config") is type(model.config):
+            return kind(text_config=model.config, architectures=[name], dtype=model.dtype)
+    return None
+
+
+def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedModel:
+    settings = _settings(facts["config"])
+    kind: Any = None if facts.get("own_code") else getattr(transformers, facts["class"], None)
+    with torch.device("meta"):
+        if PreTrainedModel in getattr(kind, "__mro__", ()) and kind.config_class is not None:
+            # A family may use another's model class, and its own config class decides how its keys are saved.
+            known = settings.get("model_type") in transformers.CONFIG_MAPPING
+            config_class = transformers.CONFIG_MAPPING[settings["model_type"]] if known else kind.config_class
+            model = kind(config_class.from_dict(settings))
+        elif trust_remote_code:
+            config = transformers.AutoConfig.from_pretrained(
+                facts["name_or_path"], trust_remote_code=True, revision=facts.get("revision")
+            )
+            model = transformers.AutoModelForCausalLM.from_config(
+                config.from_dict(settings, name_or_path=facts["name_or_path"]), trust_remote_code=True
+            )
+        else:
+            raise ValueError(
+                f"{facts['class']} is not part of transformers. To run its own code, pass --trust-remote-code."
+            )
+    model.name_or_path = facts["name_or_path"]
+    model.generation_config = transformers.GenerationConfig()  # the real one is among the companions
+    return model
+
+
+def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str]) -> "PeftModel | None":
+    wrapped = None
+    for name, text in adapters.items():
+        import peft
+
+        plain_name(name)  # peft saves an adapter in a folder of its name
+        config = peft.PeftConfig.from_peft_type(**_settings(text))
+        if wrapped is None:
+            wrapped = peft.get_peft_model(model, config, name, low_cpu_mem_usage=True)
+        else:
+            wrapped.add_adapter(name, config, low_cpu_mem_usage=True)
+    return wrapped
+
+
+def _settings(text: str) -> dict[str, Any]:
+    def decode(found: dict[str, Any]) -> dict[str, Any] | float:
+        if found.keys() == {"__float__"}:  # how transformers writes infinity
+            return float(found["__float__"])
+        unwanted = _STALE | {name for name in found if any(word in name for word in _NAMES_CODE)}
+        return {name: value for name, value in found.items() if name not in unwanted}
+
+    return json.loads(text, object_hook=decode)
