@@ -1,9 +1,13 @@
-"""Configs and tokenizers, by hub id or folder. With no name they are the built-in ones, which need no download."""
+"""Configs, models and tokenizers, by hub id or folder. With no name they are the built-in ones, with no download."""
 
+import copy
+import warnings
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -11,20 +15,35 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import CONFIG_NAME, cached_file
+
+from lit_cp.models.hf import private
+from lit_cp.models.hf.dequantise import quantisation
+from lit_cp.models.hf.hub import once_a_node
+from lit_cp.models.weights import fill_whole
 
 END_OF_TEXT = "<|endoftext|>"
+BUILT_WHOLE = 2**24  # a fresh model with fewer parameters is built on each rank, as transformers would
 
 
 def load_config(
     name: str | None,
-    overrides: dict[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     trust_remote_code: bool = False,
     *,
     revision: str | None = None,
-) -> Any:
-    """`overrides` replace the config's values; one that is a dict, such as rope_parameters, is merged into it."""
+) -> PreTrainedConfig:
+    """`overrides` replace the config's values; one that is a dict, such as rope_parameters, is merged into it.
+
+    The config remembers the commit that `revision` stood for, and the weights are read at that commit.
+    """
+    if revision is not None and (name is None or Path(name).exists()):
+        _warn(f"revision={revision!r} has no effect, since {name or 'the built-in model'} is not a hub id.")
     if name is None:
         config = LlamaConfig(
             vocab_size=257, hidden_size=128, intermediate_size=384, num_hidden_layers=2, num_attention_heads=4,
@@ -34,60 +53,137 @@ def load_config(
     else:
         _require_model(name)
         try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+            config = once_a_node(
+                name, f"config at {revision}", partial(_read_config, name, trust_remote_code, revision)
+            )
         except ValueError as error:  # an unknown model type, or code that is not trusted
             raise ValueError(f"Cannot load {name}: {error}") from error
-    text = config.get_text_config()
-    for key, value in (overrides or {}).items():
-        if not hasattr(text, key):
-            raise ValueError(f"A {text.model_type} config has no setting {key!r}. Check the name in model.overrides.")
-        old = getattr(text, key)
-        setattr(text, key, old | value if isinstance(old, dict) and isinstance(value, dict) else value)
-    if "num_hidden_layers" in (overrides or {}) and text.__dict__.get("layer_types"):
-        text.layer_types = text.layer_types[: text.num_hidden_layers]
+    _override(config, overrides or {})
+    quantisation(config, name or "The model")
     return config
 
 
+def _read_config(name: str, trust_remote_code: bool, revision: str | None, local_files_only: bool) -> PreTrainedConfig:
+    commit = None
+    if not Path(name).exists():
+        commit = private.commit_in(cached_file(name, CONFIG_NAME, revision=revision, local_files_only=local_files_only))
+    config = AutoConfig.from_pretrained(
+        name, trust_remote_code=trust_remote_code, revision=commit, local_files_only=local_files_only
+    )
+    private.set_commit(config, commit)
+    return config
+
+
+def _override(config: PreTrainedConfig, overrides: Mapping[str, object]) -> None:
+    text = config.get_text_config()
+    for key, value in overrides.items():
+        owner = text if hasattr(text, key) else config
+        if not hasattr(owner, key):
+            raise ValueError(f"A {text.model_type} config has no setting {key!r}. Check the name in model.overrides.")
+        old = getattr(owner, key)
+        setattr(owner, key, old | value if isinstance(old, dict) and isinstance(value, dict) else value)
+    if "num_hidden_layers" in overrides and text.__dict__.get("layer_types"):
+        text.layer_types = text.layer_types[: text.num_hidden_layers]
+
+
 def build_model(
-    name: str | None, config: Any, lora: dict[str, Any] | None, trust_remote_code: bool, in_shards: bool
-) -> Any:
-    """The model to train. With `in_shards` its weights are left for the strategy to read."""
-    if name is None:
-        model = AutoModelForCausalLM.from_config(config)
-    elif in_shards:
-        model = empty_model(config, trust_remote_code)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code
+    name: str | None,
+    config: PreTrainedConfig,
+    lora: Mapping[str, object] | None,
+    trust_remote_code: bool,
+    in_shards: bool,
+) -> PreTrainedModel:
+    """The model to train, inside peft's wrapper if there is `lora`.
+
+    With `in_shards` its weights are left for the strategy to read or make.
+    """
+    config = copy.copy(config)
+    config.name_or_path = name or ""
+    model = empty_model(config, trust_remote_code)
+    if name is None and model.num_parameters() < BUILT_WHOLE:
+        rank_zero_only(print)("model: a tiny Llama with fresh, random weights, since none is named")
+        return _with_lora(AutoModelForCausalLM.from_config(config), lora)
+    if in_shards and lora is None:
+        return model
+    if in_shards:
+        from lit_cp.models.hf.peft_weights import obstacle
+
+        model = _with_lora(model, lora)
+        if (setting := obstacle(model)) is None:
+            return model
+        _warn(f"LoRA with {setting} starts from the base weights, so every rank loads the whole model first.")
+    return _with_lora(_whole_model(name, config, trust_remote_code), lora)
+
+
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """On the meta device, in fp32, with a copy of `config`. Under a strategy each rank then reads only its shards."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise ValueError(
+            f"Model type {config.model_type!r} is not a causal language model, and only those are sharded."
         )
+    name, commit = config.name_or_path, private.commit_of(config)
+    quantisation(config, name or "The model")
+
+    def build(**code: str | None) -> PreTrainedModel:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code, **code
+            )
+
+    if trust_remote_code and _needs_code_from_its_repository(config):
+        model = once_a_node(name, f"code at {commit}", lambda _: build(code_revision=commit))
+    else:
+        model = build()
+    model.name_or_path = model.config.name_or_path = name  # a composite's text model was given a config with neither
+    private.set_commit(model.config, commit)
+    return model
+
+
+def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:
+    """Once it has been fetched, its class is registered, and `from_config` takes no `code_revision`."""
+    reference = (getattr(config, "auto_map", None) or {}).get(AutoModelForCausalLM.__name__)
+    known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), PreTrainedModel)
+    return reference is not None and "--" not in reference and known.__module__.startswith("transformers.")
+
+
+def _whole_model(name: str | None, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    if name is None or quantisation(config, name):
+        fill_whole(model := empty_model(config, trust_remote_code))
+        return model
+    commit = private.commit_of(config)
+    once_a_node(name, f"weights at {commit}", partial(private.weight_paths, name, config))
+    return AutoModelForCausalLM.from_pretrained(
+        name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code, revision=commit
+    )
+
+
+def _with_lora(model: PreTrainedModel, lora: Mapping[str, object] | None) -> PreTrainedModel:
     if lora is None:
         return model
     from peft import LoraConfig, get_peft_model
 
     defaults = {"task_type": "CAUSAL_LM", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-    return get_peft_model(model, LoraConfig(**defaults | lora))
+    try:
+        return get_peft_model(model, LoraConfig(**copy.deepcopy({**defaults, **lora})))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"peft refuses model.lora={dict(lora)}: {error}") from error
 
 
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
-    """On the meta device, in fp32. Under a strategy each rank then reads only its own shards of the weights."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-        raise ValueError(
-            f"Model type {config.model_type!r} is not a causal language model, and only those are sharded."
-        )
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-
-
-def load_tokenizer(name: str | None, trust_remote_code: bool = False, *, revision: str | None = None) -> Any:
+def load_tokenizer(
+    name: str | None, trust_remote_code: bool = False, *, revision: str | None = None
+) -> PreTrainedTokenizerBase:
     if name is None:
         return byte_tokenizer()
     _require_model(name)
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in ("tokenizer*", "vocab*")):
         raise ValueError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+    load = partial(AutoTokenizer.from_pretrained, name, trust_remote_code=trust_remote_code, revision=revision)
+    tokenizer = once_a_node(name, f"tokenizer at {revision}", lambda cached: load(local_files_only=cached))
+    tokenizer.init_kwargs.pop("local_files_only", None)  # or it would differ between ranks, and be saved
+    return tokenizer
 
 
-def byte_tokenizer() -> Any:
+def byte_tokenizer() -> PreTrainedTokenizerFast:
     """One token a byte of UTF-8, and one that ends a document."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
@@ -107,3 +203,8 @@ def _require_model(name: str) -> None:
         raise ValueError(
             f"There is no model folder at {name}. Give a folder that exists, or a hub id such as org/model."
         )
+
+
+@rank_zero_only
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

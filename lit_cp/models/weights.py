@@ -1,72 +1,166 @@
 """Give a module's weights their first values and their dtype, alike on every rank."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lit_cp.comm.agreement import agree
-from lit_cp.transforms.fsdp import local_part
+from lit_cp.comm.agreement import agree, failing_together
+from lit_cp.models.fresh import FreshWeights, Initialiser
+from lit_cp.models.shards import fill, tensors_of
+from lit_cp.transforms.fsdp import allocate, local_part
 from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import hf_models
+from lit_cp.transforms.modules import hf_models, is_hf_model, outermost
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from lit_cp.models.hf.loading import Reading
+    from lit_cp.models.hf.peft_weights import Derived
+
+BETWEEN_CHECKS = 2**28  # values of the whole model that are read before the ranks tell each other of a failure
 
 
-def initialise_meta_modules(module: nn.Module) -> dict[Any, set[str]]:
-    """Initialise what was built on the meta device and has no files to be read from.
+@dataclass
+class Unfilled:
+    """What is still on the meta device, by where its values will come from."""
 
-    Returns the Hugging Face models that do have files, each with the names of its parameters that are still to be read.
+    read: dict["PreTrainedModel", "Reading"] = field(default_factory=dict)
+    fresh: list[FreshWeights] = field(default_factory=list)
+    derived: list["Derived"] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what the user must be told
+
+
+def initialise_meta_modules(module: nn.Module) -> Unfilled:
+    """Decide where each tensor on the meta device gets its values, and make the small ones. Every rank must call it.
+
+    The rest is left for `fill_shards`, so that no rank ever holds it whole.
     """
-    unread, theirs = {}, set()
-    for model in hf_models(module).values():
-        theirs |= set(model.modules())
-        if not any(x.is_meta for x in chain(model.parameters(), model.buffers())):
-            continue
-        from lit_cp.models.hf.loading import initialise_meta_buffers
-
-        for layer in model.modules():
-            if hasattr(layer, "lora_A") and any(x.is_meta for x in layer.lora_A.parameters()):
-                _initialise_lora(layer, model)
-        initialise_meta_buffers(model)
-        if model.name_or_path:
-            unread[model] = {name for name, x in model.named_parameters(remove_duplicate=False) if x.is_meta}
-        else:
-            allocate_meta_tensors(model, torch.device("cpu"))
-            for part in model.modules():
-                part.__dict__.pop("_is_hf_initialized", None)
-            model.init_weights()
-    for name, part in module.named_modules():
-        if part not in theirs and any(x.is_meta for x in chain(part.parameters(False), part.buffers(False))):
-            if not hasattr(part, "reset_parameters"):
-                raise ValueError(
-                    f"{name} is on the meta device and has no reset_parameters() to initialise it. Add one."
-                )
-            part.to_empty(device="cpu", recurse=False).reset_parameters()  # type: ignore[operator]
-    return unread
+    world = dist.group.WORLD
+    with nullcontext() if world is None else failing_together(world, "finding the weights"):
+        unfilled = _plan(module)
+    if world is None or dist.get_rank() == 0:
+        _say(unfilled.notes)
+    return unfilled
 
 
-def _initialise_lora(layer: Any, model: Any) -> None:
-    for adapter in layer.lora_A:
-        method = model.peft_config[adapter].init_lora_weights
-        if method not in (True, False, "gaussian") or layer.lora_variant:
-            raise ValueError("This kind of LoRA starts from the base weights, so build the model with from_pretrained.")
-        for factor in (layer.lora_A[adapter], layer.lora_B[adapter]):
-            factor.to_empty(device="cpu").reset_parameters()
-        layer.reset_lora_parameters(adapter, method)
-
-
-def fill_shards(module: nn.Module, unread: dict[Any, set[str]], mesh: Mesh, device: torch.device) -> None:
-    """Read what `initialise_meta_modules` left, now that the module is sharded."""
-    for model, names in unread.items():
-        from lit_cp.models.hf.loading import load_shards
-
+def fill_shards(module: nn.Module, unread: Unfilled, mesh: Mesh, device: torch.device) -> None:
+    """Make what `initialise_meta_modules` left, now that the module is sharded. Every rank must call it."""
+    if not (unread.read or unread.fresh or unread.derived):
+        return
+    with failing_together(mesh.world, "allocating the weights"):
         allocate_meta_tensors(module, device)
-        load_shards(model, names)
+    for model, reading in unread.read.items():
+        _read_shards(model, reading, mesh)
+    for fresh in unread.fresh:
+        fresh.fill(mesh)
+    for job in unread.derived:
+        gathered = job.gather()
+        with failing_together(mesh.world, "starting an adapter"):
+            job.fill(gathered)
+
+
+def fill_whole(module: nn.Module) -> None:
+    """Both steps for a module that is not sharded. It needs no other rank."""
+    unfilled = _plan(module)
+    _say(unfilled.notes)
+    allocate_meta_tensors(module, torch.device("cpu"))
+    for model, reading in unfilled.read.items():
+        tensors = tensors_of(model)
+        for name, source in reading.sources.items():
+            fill(tensors[name], source.read)
+    for fresh in unfilled.fresh:
+        fresh.fill_alone()
+    for job in unfilled.derived:
+        job.fill(job.gather())
+
+
+def _plan(module: nn.Module) -> Unfilled:
+    unfilled = Unfilled()
+    for _, adapted in outermost(module, lambda part: "peft_config" in vars(part)):
+        from lit_cp.models.hf.peft_weights import start_adapters
+
+        unfilled.derived += start_adapters(adapted)
+    planned = {x for job in unfilled.derived for x in job.targets().values()}
+    for model in hf_models(module).values():
+        if _on_meta(model, planned):
+            _plan_model(model, planned, unfilled)
+            planned |= set(tensors_of(model).values())
+    if names := _on_meta(module, planned):
+        unfilled.fresh.append(FreshWeights(module, names, partial(_resets, prefix="", names=names)))
+    return unfilled
+
+
+def _plan_model(model: "PreTrainedModel", planned: set[Tensor], unfilled: Unfilled) -> None:
+    from lit_cp.models.hf import loading
+
+    loading.initialise_meta_buffers(model)
+    names = _on_meta(model, planned)
+    if model.name_or_path:
+        reading = unfilled.read[model] = loading.plan_reading(model, names)
+        unfilled.notes += reading.notes
+        names = set(reading.computed)
+    elif names:
+        loading.require_not_orphaned(model)
+        unfilled.notes.append(
+            f"{type(model).__name__} starts from fresh, random weights, since its config names no hub id or folder."
+        )
+    if names:
+        unfilled.fresh.append(FreshWeights(model, names, loading.initialisers))
+
+
+def _on_meta(module: nn.Module, planned: set[Tensor]) -> set[str]:
+    return {name for name, x in tensors_of(module).items() if x.is_meta and x not in planned}
+
+
+def _resets(module: nn.Module, prefix: str, names: set[str]) -> Iterator[Initialiser]:
+    """Children first, as when they were built."""
+    for name, child in module.named_children():
+        if not is_hf_model(child):
+            yield from _resets(child, f"{prefix}{name}.", names)
+    own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    if any(prefix + name in names for name, _ in own):
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        if reset is None:
+            raise ValueError(
+                f"{prefix[:-1] or type(module).__name__} is on the meta device and has no reset_parameters() to "
+                "initialise it. Add one."
+            )
+        yield module, reset
+
+
+def _read_shards(model: "PreTrainedModel", reading: "Reading", mesh: Mesh) -> None:
+    facts = {"the operation": "reading weights", "the commit": reading.commit, "the keys": tuple(reading.sources)}
+    agree(mesh.world, facts, "Give every node the same files, or the same revision.")
+    tensors, size = tensors_of(model), 0
+    batches: dict[int, list[str]] = {}
+    for name in reading.sources:
+        batches.setdefault(size // BETWEEN_CHECKS, []).append(name)
+        size += tensors[name].numel()
+    for batch in batches.values():
+        with failing_together(mesh.world, "reading weights"):
+            for name in batch:
+                fill(tensors[name], reading.sources[name].read)
+
+
+def _say(notes: list[str]) -> None:
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
 
 
 def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
+    """Tied parameters stay tied, and FSDP learns of its shards' new storage."""
+    for parameter in module.parameters():
+        if parameter.is_meta and not isinstance(parameter, DTensor):
+            allocate(parameter, device)
     module._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
 
 

@@ -1,5 +1,7 @@
 """FSDP2 over data × context, on every parameter of a module whose own `forward` may never be called."""
 
+import math
+import warnings
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -14,22 +16,26 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from lit_cp.transforms.mesh import Mesh
 from lit_cp.transforms.modules import blocks, outermost, parameter_uses
 from lit_cp.transforms.options import Options
+
+PADDING_TO_MENTION = 2**26  # values on each rank
 
 
 def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:
     """Units that the user's `configure_model` has sharded stay as they are."""
     theirs = {p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()}
     _require_all_replicas(theirs, mesh)
+    _warn_of_padding([p for p in module.parameters() if p not in theirs], mesh.fsdp.shape[-1])
     pin = mesh.device.type == "cuda"
     gathered_as = torch.bfloat16 if options.gather_bf16 else None
     shard = partial(
         fully_shard,
         mesh=mesh.fsdp,
+        shard_placement_fn=partial(placement, shards=mesh.fsdp.shape[-1]),
         offload_policy=CPUOffloadPolicy(pin_memory=pin) if options.cpu_offload else OffloadPolicy(),
         mp_policy=MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False),
         ignored_params=_replicate_misfits([p for p in module.parameters() if p not in theirs], mesh),
@@ -43,6 +49,30 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
     if not isinstance(module, FSDPModule):
         shard(module, reshard_after_forward=False)
+
+
+def placement(parameter: Tensor, shards: int) -> Shard:
+    """The first dimension, unless that would pad a stack, such as one of experts: then the widest that divides.
+
+    FSDP pads the first dimension, and can shard another only evenly.
+    """
+    if parameter.ndim < 3 or isinstance(parameter, DTensor) or len(parameter) % shards == 0:
+        return Shard(0)
+    even = [dim for dim, size in enumerate(parameter.shape) if size % shards == 0]
+    return Shard(max(even, key=parameter.size, default=0))
+
+
+def _warn_of_padding(parameters: list[nn.Parameter], shards: int) -> None:
+    stacks = [p for p in parameters if p.ndim > 2 and not isinstance(p, DTensor) and placement(p, shards).dim == 0]
+    even = sum(p.numel() / shards for p in stacks)
+    held = sum(math.ceil(len(p) / shards) * p.shape[1:].numel() for p in stacks)
+    if held - even > max(PADDING_TO_MENTION, even / 4) and dist.get_rank() == 0:
+        shape = tuple(max(stacks, key=torch.numel).shape)
+        warnings.warn(
+            f"No dimension of stacked weights of shape {shape} divides by {shards} shards, so padding makes them "
+            f"{held / even:.1f} times as large. Set shard_size to a number that divides one, or change the ranks.",
+            stacklevel=2,
+        )
 
 
 def _has_separate_experts(block: nn.Module) -> bool:
@@ -65,7 +95,7 @@ def _replicate_misfits(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Par
 
     for parameter in misfits:
         if parameter.is_meta:
-            raise ValueError("A scalar parameter, or one of a second dtype, cannot be built on the meta device.")
+            allocate(parameter, mesh.device)  # now, so that the hook is on the tensor that will train
         if not isinstance(parameter, DTensor):
             parameter.data = parameter.data.to(mesh.device)
         if parameter.is_floating_point():
@@ -73,6 +103,13 @@ def _replicate_misfits(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Par
             parameter.requires_grad_().register_post_accumulate_grad_hook(average)
             parameter.requires_grad_(trained)
     return misfits
+
+
+def allocate(parameter: nn.Parameter, device: torch.device) -> None:
+    """Give a meta parameter storage. It stays the same object, so its ties hold."""
+    stored = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+    vars(stored).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, stored)
 
 
 def local_part(x: Tensor) -> Tensor:

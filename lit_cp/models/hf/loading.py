@@ -1,80 +1,225 @@
-"""Fill a sharded model that was built on the meta device. Each rank reads only its own slices of the files."""
+"""Where each weight of a Hugging Face model that was built on the meta device comes from.
 
-import copy
+A tensor is converted by its family's rules first, and sliced after: the other order is wrong for fused projections.
+"""
+
 import re
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
 
 import torch
-from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.modeling_utils import LoadStateDictConfig, PreTrainedModel, _get_resolved_checkpoint_files
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lit_cp.transforms.fsdp import local_part
+from lit_cp.models.fresh import Initialiser
+from lit_cp.models.hf import private
+from lit_cp.models.hf.dequantise import dequantised, is_coded, quantisation, take_quantisation
+from lit_cp.models.hf.hub import once_a_node
+from lit_cp.models.hf.private import without_wrappers
+from lit_cp.models.hf.weight_files import Stored, stored_tensors
+from lit_cp.models.shards import PIECE, Rows, blank, set_tensor, shadow, tensors_of
 
 
-def initialise_meta_buffers(model: Any) -> None:
+@dataclass(frozen=True)
+class Reading:
+    """By the tensors' names in the model."""
+
+    sources: dict[str, Stored]
+    computed: list[str]  # parameters that the family's checkpoints may leave out, and that this one does
+    notes: list[str]  # what the user must be told
+    commit: str | None
+
+
+def initialisers(module: nn.Module, owner: PreTrainedModel | None = None) -> Iterator[Initialiser]:
+    """In transformers' order: children first, each by the nearest model above it."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    for child in module.children():
+        yield from initialisers(child, owner)
+    if owner is not None:
+        yield module, partial(private.initialise_module, owner, module)
+
+
+@torch.no_grad()
+def initialise_meta_buffers(model: nn.Module) -> None:
     """Compute buffers such as RoPE's frequencies, which no checkpoint holds. Parameters are left alone."""
-
-    def visit(module: Any, owner: Any) -> None:
-        owner = module if isinstance(module, PreTrainedModel) else owner
-        if names := [name for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta]:
+    for (module, _), (copy, initialise) in zip(initialisers(model), initialisers(shadow(model, blank))):
+        if names := [name for name, x in module._buffers.items() if x is not None and x.is_meta]:
             for name in names:
-                module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-            with torch.no_grad():
-                owner._init_weights(_with_meta_parameters(module))
-        for child in module.children():
-            visit(child, owner)
-
-    visit(model, model)
+                copy._buffers[name] = torch.zeros_like(getattr(module, name), device="cpu")
+            initialise()
+            for name in names:
+                module._buffers[name] = copy._buffers[name]
+                copy._buffers[name] = blank(getattr(module, name))
 
 
-def _with_meta_parameters(module: Any) -> Any:
-    """A copy that shares the module's own buffers, and whose parameters ignore what is written to them."""
-    view = object.__new__(type(module))
-    view.__dict__.update(module.__dict__)
-    view._parameters = {
-        name: p if p is None else nn.Parameter(p.to("meta"), False) for name, p in module._parameters.items()
-    }
-    view._modules = {name: child and _with_meta_parameters(child) for name, child in module._modules.items()}
-    return view
-
-
-def load_shards(model: Any, wanted: set[str]) -> None:
-    """Read the parameters named in `wanted`, and all stored buffers, from the files at `model.name_or_path`.
-
-    transformers' loader knows each family's renamed and fused keys, and slices for DTensors, but it replaces
-    parameters. So it fills a plain twin, from which the values are copied.
-    """
-    files, _ = _get_resolved_checkpoint_files(model.name_or_path, None, None, None, None, False)
-    kind: Any = next(kind for kind in type(model).__mro__ if not hasattr(kind, "unshard"))
-    config = copy.deepcopy(model.config)
-    config._attn_implementation = "eager"
-    with torch.device("meta"):
-        twin = kind(config)
-    stored = twin.state_dict()
-    tensors = [(n, x) for n, x in model.named_parameters(remove_duplicate=False) if n in wanted]
-    tensors += [(n, x) for n, x in model.named_buffers(remove_duplicate=False) if _without_peft(n) in stored]
-    for name, x in tensors:
-        if isinstance(x, nn.Parameter) and _without_peft(name) in stored:
-            owner, _, leaf = _without_peft(name).rpartition(".")
-            setattr(twin.get_submodule(owner), leaf, nn.Parameter(x.detach(), requires_grad=False))
-
-    loading = LoadStateDictConfig(
-        weight_mapping=get_model_conversion_mapping(twin), dtype=next(model.parameters()).dtype
-    )
-    report, _ = kind._load_pretrained_model(twin, None, files, loading)
-    failed = set(report.missing_keys) | {name for name, *_ in report.mismatched_keys}
-    values, filled = twin.state_dict(), set()
-    for name, x in tensors:
-        if _without_peft(name) in values and _without_peft(name) not in failed:
-            local_part(x).copy_(local_part(values[_without_peft(name)]))
-            filled.add(x)
-    if missing := [name for name, x in tensors if x not in filled and isinstance(x, nn.Parameter)]:
+def require_not_orphaned(model: PreTrainedModel) -> None:
+    """Refuse the text model of a composite checkpoint, whose name `from_config` has dropped with the outer config."""
+    config = model.config
+    read_as_a_part = "model_type" in vars(config) and getattr(config, "transformers_version", None) is None
+    outer = (kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == type(model).__name__)
+    if read_as_a_part and any(CONFIG_MAPPING[kind].sub_configs.get("text_config") is type(config) for kind in outer):
         raise ValueError(
-            f"{model.name_or_path} has no weights of the right shape for {missing[:5]}, and the model was built on the "
-            "meta device. Give those parameters real values first, or build the model with from_pretrained."
+            f"{type(model).__name__} was built on the meta device from the text part of a saved config, which has no "
+            "name, so its weights cannot be found. Set its name_or_path attribute to the hub id or folder. "
+            f"For random weights, build it from a new {type(config).__name__}."
         )
 
 
-def _without_peft(name: str) -> str:
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name)
+def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
+    """Match the files at `model.name_or_path` with the parameters in `wanted` and the stored buffers.
+
+    It reads no more than it takes to decide. Tied weights that the files hold with different values are untied. The
+    config gains the files' commit, and loses its quantisation.
+    """
+    name = model.name_or_path
+    quantisation(model.config, name)  # refuse before a long download
+    paths = _weight_paths(name, model.config)
+    settings = take_quantisation(model.config, name, Path(paths[0]).parent)
+    stored = dequantised(stored_tensors(paths), settings)
+    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    twin = private.plain_twin(kind, model.config)
+    conversions = private.conversions(twin, stored, set(map(without_wrappers, model.state_dict())))
+    found = _converted(name, twin, conversions, stored, settings)
+    notes = _untie(model, wanted, found)
+
+    tensors = tensors_of(model)
+    sources, lacking = _match(tensors, wanted, twin.state_dict(), found)
+    _require_shapes(name, sources, tensors)
+    used = {key for conversion in conversions for key in conversion.all_keys}
+    left_over = [key for key in stored if key not in used]
+    parameters = [keys for keys in lacking if isinstance(tensors[keys[0]], nn.Parameter)]
+    optional = "|".join(private.patterns_of_unsaved_keys(twin)) or "(?!)"
+    if missing := [keys[0] for keys in parameters if not all(re.search(optional, key) for key in keys)]:
+        unmatched = f" It has {_listed(left_over)} left over." if left_over else ""
+        raise ValueError(
+            f"{name} has no weights for {_listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
+            "config and its overrides. To train a new layer, give it real values before set-up."
+        )
+    if lacking:
+        defaults = _listed(keys[0] for keys in lacking)
+        notes.append(f"{name} is missing {defaults}, or has another shape, so the model's defaults are used.")
+    if left_over:
+        notes.append(f"{name} has weights left over, which {kind.__name__} does not use: {_listed(left_over)}.")
+    return Reading(sources, [key for keys in parameters for key in keys], notes, private.commit_of(model.config))
+
+
+def _weight_paths(name: str, config: PreTrainedConfig) -> list[str]:
+    paths = once_a_node(name, f"weights at {private.commit_of(config)}", partial(private.weight_paths, name, config))
+    if not Path(name).exists():
+        private.set_commit(config, private.commit_in(paths[0]))
+    return paths
+
+
+def _match(
+    tensors: Mapping[str, Tensor], wanted: Collection[str], saved: Collection[str], found: Mapping[str, Stored]
+) -> tuple[dict[str, Stored], list[list[str]]]:
+    """The source of each tensor, under its first name, and all the names of each that has none."""
+    aliases: dict[Tensor, list[str]] = {}
+    for key, x in tensors.items():
+        if key in wanted or (not isinstance(x, nn.Parameter) and without_wrappers(key) in saved):
+            aliases.setdefault(x, []).append(key)
+    sources, lacking = {}, []
+    for x, keys in aliases.items():
+        source = next(filter(None, (found.get(without_wrappers(key)) for key in keys)), None)
+        if source is not None and (isinstance(x, nn.Parameter) or source.shape == x.shape):
+            sources[keys[0]] = source
+        else:  # which may be a table whose length was overridden
+            lacking.append(keys)
+    return sources, lacking
+
+
+def _converted(
+    name: str,
+    twin: PreTrainedModel,
+    conversions: list[private.Conversion],
+    stored: Mapping[str, Stored],
+    settings: Mapping[str, object],
+) -> dict[str, Stored]:
+    """The checkpoint under the model's names. Stacked experts are made one at a time, and other conversions whole."""
+
+    @lru_cache(maxsize=1)  # for the next rows, and the next part of a fused projection
+    def convert(index: int) -> dict[str, Tensor]:
+        return conversions[index].apply({key: stored[key].read(...) for key in conversions[index].all_keys}, twin)
+
+    def read_converted(index: int, target: str, rows: Rows) -> Tensor:
+        return convert(index)[target][rows]
+
+    found, state = {}, twin.state_dict()
+    for index, conversion in enumerate(conversions):
+        keys = conversion.all_keys
+        holds_floats = conversion.target in state and state[conversion.target].is_floating_point()
+        coded = [key for key in keys if is_coded(stored[key], settings)]
+        if coded and holds_floats and not conversion.dequantises:
+            raise ValueError(
+                f"{name} holds {_listed(coded)} as {stored[coded[0]].dtype}, with no scales that lit_cp can apply. "
+                "Name a checkpoint that is complete, or one that is not quantised."
+            )
+        if conversion.converter is None:
+            found[conversion.target] = stored[keys[0]]
+            continue
+        try:
+            made = conversion.apply({key: torch.empty(stored[key].shape, device="meta") for key in keys}, twin)
+        except Exception as error:
+            raise ValueError(
+                f"{conversion.target} cannot be made from {_listed(keys)} in {name}: {error}. Some of its parts are "
+                "missing, or the config does not fit the files."
+            ) from error
+        for target, x in made.items():
+            read: Callable[[Rows], Tensor] = partial(read_converted, index, target)
+            if conversion.stacked is not None:
+                read = partial(_read_experts, twin, conversion, stored, target)
+            found[target] = Stored(tuple(x.shape), x.dtype, read)
+    return found
+
+
+def _read_experts(
+    twin: PreTrainedModel, conversion: private.Conversion, stored: Mapping[str, Stored], target: str, rows: Rows
+) -> Tensor:
+    keys = [key for each in conversion.keys.values() for key in (each[rows] if isinstance(rows, slice) else each)]
+    return conversion.apply({key: stored[key].read(...) for key in keys}, twin)[target]
+
+
+def _untie(model: PreTrainedModel, wanted: Collection[str], found: Mapping[str, Stored]) -> list[str]:
+    """As `from_pretrained` does, since a tie would lose one of the two."""
+    first: dict[Tensor, str] = {}
+    notes = []
+    for name, x in tensors_of(model).items():
+        key = without_wrappers(name)
+        if name in wanted and key in found and not _equal(found[first.setdefault(x, key)], found[key]):
+            set_tensor(model, name, nn.Parameter(torch.empty_like(x), x.requires_grad))
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            model.all_tied_weights_keys.pop(key, None)
+            notes.append(f"{model.name_or_path} has different values for {first[x]} and {key}, so they are not tied.")
+    return notes
+
+
+def _equal(a: Stored, b: Stored) -> bool:
+    if a is b:
+        return True
+    if a.shape != b.shape:
+        return False
+    step = max(PIECE // torch.Size(a.shape[1:]).numel(), 1)
+    pieces: list[Rows] = [slice(start, start + step) for start in range(0, a.shape[0], step)] if a.shape else [...]
+    return all(torch.equal(a.read(rows).float(), b.read(rows).float()) for rows in pieces)
+
+
+def _require_shapes(name: str, sources: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> None:
+    if wrong := [key for key, source in sources.items() if source.shape != tensors[key].shape]:
+        raise ValueError(
+            f"{name} has weights of another shape for {_listed(wrong)}: the first is {sources[wrong[0]].shape} there "
+            f"and {tuple(tensors[wrong[0]].shape)} in the model. Check the config and its overrides."
+        )
+
+
+def _listed(keys: Iterable[str], most: int = 12) -> str:
+    """One key for all those that differ only in a layer's or an expert's number."""
+    kinds: dict[str, list[str]] = {}
+    for key in keys:
+        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", key), []).append(key)
+    shown = [first + (f" and {len(alike)} like it" if alike else "") for first, *alike in kinds.values()]
+    rest = sum(len(alike) for alike in list(kinds.values())[most:])
+    return ", ".join(shown[:most]) + (f", and {rest} more" if rest else "")

@@ -1,0 +1,155 @@
+"""The names of transformers and peft that are outside their public interfaces. A test holds each one's signature."""
+
+import copy
+import re
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
+from transformers.utils.hub import extract_commit_hash
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from peft.tuners.lora import LoraLayer
+
+
+def commit_of(config: PreTrainedConfig) -> str | None:
+    """The hub commit or revision that the config was read at, if that is known. It is never written to config.json."""
+    return getattr(config, "_commit_hash", None)
+
+
+def set_commit(config: PreTrainedConfig, commit: str | None) -> None:
+    config._commit_hash = commit
+
+
+def commit_in(cached_path: str | None) -> str | None:
+    """The commit that a file in the hub's cache belongs to."""
+    return extract_commit_hash(cached_path, None)
+
+
+def weight_paths(name: str, config: PreTrainedConfig, local_files_only: bool) -> list[str]:
+    """The files that `from_pretrained` would read, downloaded if need be."""
+    paths, _ = _get_resolved_checkpoint_files(
+        name,
+        variant=None,
+        gguf_file=None,
+        use_safetensors=None,
+        user_agent=None,
+        is_remote_code=True,  # or it asks the hub to convert pickled weights, in a thread
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs={"revision": commit_of(config), "local_files_only": local_files_only},
+    )
+    return paths
+
+
+def read_pickled_weights(path: str) -> dict[str, Tensor]:
+    """Mapped into memory where the format allows. No code in the file is run."""
+    return load_state_dict(path, weights_only=True)
+
+
+def initialise_module(owner: PreTrainedModel, module: nn.Module) -> None:
+    owner._init_weights(module)
+
+
+def patterns_of_unsaved_keys(model: PreTrainedModel) -> list[str]:
+    """For weights that the family computes, so that its checkpoints may lack them."""
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
+def plain_twin(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """The model as transformers builds it, on the meta device: with no adapter, wrapper or shard."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        return kind(config)
+
+
+@dataclass
+class Conversion:
+    """How some of a checkpoint's tensors become one or more of the model's, of which `target` is the first."""
+
+    target: str
+    converter: WeightConverter | None  # None where a tensor is only renamed
+    keys: dict[str, list[str]] = field(default_factory=dict)  # the checkpoint's, under the pattern that they match
+
+    @property
+    def all_keys(self) -> list[str]:
+        return [key for keys in self.keys.values() for key in keys]
+
+    @property
+    def dequantises(self) -> bool:
+        return self.converter is not None and any("Dequantize" in type(op).__name__ for op in self.converter.operations)
+
+    @property
+    def stacked(self) -> int | None:
+        """The number of experts, if row i of the result is made of nothing but each pattern's i-th tensor."""
+        counts = {len(keys) for keys in self.keys.values()}
+        if self.converter is None or len(counts) > 1:
+            return None
+        first, *rest = self.converter.operations
+        stacks = type(first) is MergeModulelist and first.dim == 0
+        return counts.pop() if stacks and all(type(op) is Concatenate and op.dim > 0 for op in rest) else None
+
+    def apply(self, tensors: Mapping[str, Tensor], model: PreTrainedModel) -> dict[str, Tensor]:
+        """From `tensors`, by the checkpoint's keys, to the model's. Given one expert's, it makes that expert's row."""
+        if self.converter is None:
+            return {self.target: tensors[self.all_keys[0]]}
+        converter = copy.copy(self.converter)
+        converter.collected_tensors = {
+            pattern: [tensors[key] for key in keys if key in tensors] for pattern, keys in self.keys.items()
+        }
+        made = converter.convert(self.target, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def conversions(model: PreTrainedModel, keys: Iterable[str], added: Container[str]) -> list[Conversion]:
+    """Group a checkpoint's keys by the family's rules. `added` names tensors that the model's class does not build."""
+    rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found: dict[str, Conversion] = {}
+    for key in sorted(keys, key=dot_natural_key):  # expert 2 before expert 10
+        target, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if target not in state and (key in state or key in added):
+            target, pattern = key, None
+        if target not in state and target not in added:
+            continue
+        conversion = found.setdefault(target, Conversion(target, by_pattern.get(pattern)))
+        second_copy = conversion.keys and (pattern is None or conversion.converter is None)
+        if not second_copy:
+            conversion.keys.setdefault(pattern or key, []).append(key)
+    return list(found.values())
+
+
+def without_wrappers(name: str) -> str:
+    """What a tensor was called before peft, checkpointing or torch.compile wrapped its module."""
+    return re.sub(
+        r"(?<![^.])(base_layer|original_module|token_adapter|_orig_mod|_checkpoint_wrapped_module)\.", "", name
+    )
+
+
+def reset_lora(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
+    layer.reset_lora_parameters(adapter, config.init_lora_weights)
+
+
+def lora_variant(layer: "LoraLayer", adapter: str) -> str | None:
+    """The name of what the layer does beyond plain LoRA, such as DoRA."""
+    return type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
+
+
+def start_lora_variant(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
+    layer.lora_variant[adapter].init(layer, adapter_name=adapter, config=config)
