@@ -75,10 +75,13 @@ def _choose_model(models: dict[str, Any], name: str | None, path: Path) -> tuple
 
 def _rebuild(facts: dict[str, Any], trust_remote_code: bool) -> Any:
     """On the meta device."""
-    settings, kind = json.loads(facts["config"]), getattr(transformers, facts["class"], None)
+    settings, kind = json.loads(facts["config"], object_hook=_infinity), getattr(transformers, facts["class"], None)
     with torch.device("meta"):
         if kind is not None and kind.config_class is not None:
-            model = kind(kind.config_class.from_dict(settings))
+            # A family may use another's model class, and its own config class decides how its keys are saved.
+            known = settings.get("model_type") in transformers.CONFIG_MAPPING
+            config_class = transformers.CONFIG_MAPPING[settings["model_type"]] if known else kind.config_class
+            model = kind(config_class.from_dict(settings))
         elif trust_remote_code:
             config = transformers.AutoConfig.from_pretrained(facts["name_or_path"], trust_remote_code=True)
             model = transformers.AutoModelForCausalLM.from_config(config.from_dict(settings), trust_remote_code=True)
@@ -90,6 +93,11 @@ def _rebuild(facts: dict[str, Any], trust_remote_code: bool) -> Any:
     if facts["generation_config"]:
         model.generation_config = transformers.GenerationConfig.from_dict(json.loads(facts["generation_config"]))
     return model
+
+
+def _infinity(found: dict[str, Any]) -> dict[str, Any] | float:
+    """transformers writes a float that JSON lacks as an object."""
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 def _with_adapters(model: Any, adapters: dict[str, str]) -> Any:
