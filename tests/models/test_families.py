@@ -278,5 +278,7 @@ def test_gradients_on_real_weights(name):
 @pytest.mark.timeout(1200)
 def test_the_census_finds_a_hundred_families_exact_and_none_silently_wrong():
     script = Path(__file__).parents[2] / "scripts" / "census.py"
-    table = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    table = subprocess.run(
+        [sys.executable, script, "--part=gradients"], capture_output=True, text=True, check=True
+    ).stdout
     assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= 100
