@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
@@ -26,6 +27,9 @@ from lit_cp.models.hf import private
 from lit_cp.models.hf.dequantise import quantisation
 from lit_cp.models.hf.hub import once_a_node
 from lit_cp.models.weights import fill_whole
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 END_OF_TEXT = "<|endoftext|>"
 BUILT_WHOLE = 2**24  # a fresh model with fewer parameters is built on each rank, as transformers would
@@ -99,20 +103,20 @@ def build_model(
     """
     config = copy.copy(config)
     config.name_or_path = name or ""
+    settings = None if lora is None else _lora_config(lora)
     model = empty_model(config, trust_remote_code)
     if name is None and model.num_parameters() < BUILT_WHOLE:
         rank_zero_only(print)("model: a tiny Llama with fresh, random weights, since none is named")
-        return _with_lora(AutoModelForCausalLM.from_config(config), lora)
-    if in_shards and lora is None:
+        return _with_lora(AutoModelForCausalLM.from_config(config), settings)
+    if in_shards and settings is None:
         return model
     if in_shards:
-        from lit_cp.models.hf.peft_weights import obstacle
+        from lit_cp.models.hf.peft_weights import needs_weights, obstacle
 
-        model = _with_lora(model, lora)
-        if (setting := obstacle(model)) is None:
+        if (cause := needs_weights(settings) or obstacle(model := _with_lora(model, settings))) is None:
             return model
-        _warn(f"LoRA with {setting} starts from the base weights, so every rank loads the whole model first.")
-    return _with_lora(_whole_model(name, config, trust_remote_code), lora)
+        _warn(f"LoRA with {cause} starts from the base weights, so every rank loads the whole model first.")
+    return _with_lora(_whole_model(name, config, trust_remote_code), settings)
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
@@ -157,16 +161,25 @@ def _whole_model(name: str | None, config: PreTrainedConfig, trust_remote_code: 
     )
 
 
-def _with_lora(model: PreTrainedModel, lora: Mapping[str, object] | None) -> PreTrainedModel:
-    if lora is None:
-        return model
-    from peft import LoraConfig, get_peft_model
+def _lora_config(lora: Mapping[str, object]) -> "LoraConfig":
+    from peft import LoraConfig
 
     defaults = {"task_type": "CAUSAL_LM", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
     try:
-        return get_peft_model(model, LoraConfig(**copy.deepcopy({**defaults, **lora})))
+        return LoraConfig(**{**defaults, **lora})
     except (TypeError, ValueError) as error:
-        raise ValueError(f"peft refuses model.lora={dict(lora)}: {error}") from error
+        raise ValueError(f"model.lora is not a LoraConfig of peft's: {error}") from error
+
+
+def _with_lora(model: PreTrainedModel, settings: "LoraConfig | None") -> PreTrainedModel:
+    if settings is None:
+        return model
+    from peft import get_peft_model
+
+    try:
+        return get_peft_model(model, copy.deepcopy(settings))
+    except ValueError as error:
+        raise ValueError(f"model.lora does not fit {type(model).__name__}: {error}") from error
 
 
 def load_tokenizer(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lit_cp.comm.agreement import failing_together, gather_objects
-from lit_cp.models.shards import blank, fill, set_tensor, shadow, tensors_of
+from lit_cp.models.shards import blank, fill, set_tensor, shadow, tensors_of, whole
 from lit_cp.transforms.mesh import Mesh
 
 Initialiser = tuple[nn.Module, Callable[[], object]]  # a module, and the call that gives it its first values
@@ -30,7 +30,7 @@ class _Lot:
 class FreshWeights:
     """The tensors of `module` that `names` lists. Make it before sharding, and fill them once they have storage.
 
-    A tied weight starts as its first owner would start it.
+    A tied weight starts as its first owner would start it. One that has values keeps those that nothing overwrites.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class FreshWeights:
         self._module, self._blank = module, shadow(module, blank)
         self._initialisers = list(initialisers(self._blank))
         self._tensors = tensors_of(self._blank)
+        self._given = {name: whole(x) for name, x in tensors_of(module).items() if name in names and not x.is_meta}
         self._aliases: dict[Tensor, list[str]] = {}
         for name, x in self._tensors.items():
             if name in names:
@@ -87,6 +88,8 @@ class FreshWeights:
         for name in lot.names:
             like = self._tensors[name]
             unset = torch.full_like(like, torch.nan if like.is_floating_point() else 0, device="cpu")
+            if name in self._given:
+                unset.copy_(self._given[name])
             set_tensor(self._blank, name, nn.Parameter(unset, False) if isinstance(like, nn.Parameter) else unset)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

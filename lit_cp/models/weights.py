@@ -110,6 +110,7 @@ def _plan_model(model: "PreTrainedModel", planned: set[Tensor], unfilled: Unfill
         names = set(reading.computed)
     elif names:
         loading.require_not_orphaned(model)
+        names |= loading.unstarted_parameters(model)
         unfilled.notes.append(
             f"{type(model).__name__} starts from fresh, random weights, since its config names no hub id or folder."
         )

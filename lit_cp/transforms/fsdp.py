@@ -29,6 +29,7 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options) -> None:
     """Units that the user's `configure_model` has sharded stay as they are."""
     theirs = {p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()}
     _require_all_replicas(theirs, mesh)
+    _require_own_memory(module)
     _warn_of_padding([p for p in module.parameters() if p not in theirs], mesh.fsdp.shape[-1])
     pin = mesh.device.type == "cuda"
     gathered_as = torch.bfloat16 if options.gather_bf16 else None
@@ -60,6 +61,18 @@ def placement(parameter: Tensor, shards: int) -> Shard:
         return Shard(0)
     even = [dim for dim, size in enumerate(parameter.shape) if size % shards == 0]
     return Shard(max(even, key=parameter.size, default=0))
+
+
+def _require_own_memory(module: nn.Module) -> None:
+    """Shards of a transposed view could not share memory with shards of its base."""
+    owners: dict[int, str] = {}
+    plain = [(name, p) for name, p in module.named_parameters() if not isinstance(p, DTensor) and not p.is_meta]
+    for name, parameter in sorted(plain, key=lambda named: not named[1].is_contiguous()):
+        if (owner := owners.setdefault(parameter.data_ptr(), name)) != name and not parameter.is_contiguous():
+            raise ValueError(
+                f"{name} is a view of {owner}, and sharding would untie them. Give it its own memory. If peft made it, "
+                "turn off ensure_weight_tying, or list the embeddings in modules_to_save and not in target_modules."
+            )
 
 
 def _warn_of_padding(parameters: list[nn.Parameter], shards: int) -> None:

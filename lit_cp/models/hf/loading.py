@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -69,6 +68,22 @@ def require_not_orphaned(model: PreTrainedModel) -> None:
         )
 
 
+def unstarted_parameters(model: PreTrainedModel) -> set[str]:
+    """Those of a meta model that have storage and still need `_init_weights`."""
+    if all(parameter.is_meta for parameter in model.parameters()):
+        return set()
+    try:
+        return _off_meta(model, private.plain_twin(model))
+    except TypeError:  # a subclass that takes more than a config
+        return set()
+
+
+def _off_meta(model: PreTrainedModel, twin: PreTrainedModel) -> set[str]:
+    """`torch.normal` and `torch.Tensor(n)` ignore the meta device, so their results pass for values of the user's."""
+    keys = {key for key, x in twin.named_parameters(remove_duplicate=False) if not x.is_meta}
+    return {name for name in tensors_of(model) if without_wrappers(name) in keys}
+
+
 def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     """Match the files at `model.name_or_path` with the parameters in `wanted` and the stored buffers.
 
@@ -80,14 +95,13 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     paths = _weight_paths(name, model.config)
     settings = take_quantisation(model.config, name, Path(paths[0]).parent)
     stored = dequantised(stored_tensors(paths), settings)
-    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
-    twin = private.plain_twin(kind, model.config)
+    twin = private.plain_twin(model)
     conversions = private.conversions(twin, stored, set(map(without_wrappers, model.state_dict())))
     found = _converted(name, twin, conversions, stored, settings)
     notes = _untie(model, wanted, found)
 
     tensors = tensors_of(model)
-    sources, lacking = _match(tensors, wanted, twin.state_dict(), found)
+    sources, lacking = _match(tensors, {*wanted, *_off_meta(model, twin)}, twin.state_dict(), found)
     _require_shapes(name, sources, tensors)
     used = {key for conversion in conversions for key in conversion.all_keys}
     left_over = [key for key in stored if key not in used]
@@ -103,7 +117,7 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
         defaults = _listed(keys[0] for keys in lacking)
         notes.append(f"{name} is missing {defaults}, or has another shape, so the model's defaults are used.")
     if left_over:
-        notes.append(f"{name} has weights left over, which {kind.__name__} does not use: {_listed(left_over)}.")
+        notes.append(f"{name} has weights left over, which {type(twin).__name__} does not use: {_listed(left_over)}.")
     return Reading(sources, [key for keys in parameters for key in keys], notes, private.commit_of(model.config))
 
 

@@ -41,17 +41,20 @@ class Derived:
             fill(x, values[name].__getitem__)
 
 
+def needs_weights(config: PeftConfig) -> str | None:
+    """The setting that lets LoRA be added only to loaded weights, if the config shows one."""
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        return f"init_lora_weights={config.init_lora_weights!r}"
+    return "layer_replication" if config.layer_replication else None
+
+
 def obstacle(model: nn.Module) -> str | None:
-    """The setting that lets the model's adapters be made only around loaded weights, if there is one."""
+    """As `needs_weights`, and what shows only once the adapters have been added."""
     for layer, adapter, config in _unstarted_lora(model):
-        if config.init_lora_weights not in (True, False, "gaussian"):
-            return f"init_lora_weights={config.init_lora_weights!r}"
-        if config.layer_replication:
-            return "layer_replication"
-        if getattr(config, "target_modules_to_tie", None):
-            return "ensure_weight_tying"
-        if (variant := private.lora_variant(layer, adapter)) and not config.use_dora:
-            return variant
+        tied = "ensure_weight_tying" if getattr(config, "target_modules_to_tie", None) else None
+        variant = None if config.use_dora else private.lora_variant(layer, adapter)
+        if setting := needs_weights(config) or tied or variant:
+            return setting
     return None
 
 

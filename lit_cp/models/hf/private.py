@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -69,9 +70,10 @@ def patterns_of_unsaved_keys(model: PreTrainedModel) -> list[str]:
     return list(model._keys_to_ignore_on_load_missing or ())
 
 
-def plain_twin(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+def plain_twin(model: PreTrainedModel) -> PreTrainedModel:
     """The model as transformers builds it, on the meta device: with no adapter, wrapper or shard."""
-    config = copy.deepcopy(config)
+    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     with torch.device("meta"):
         return kind(config)

@@ -1,0 +1,98 @@
+"""Every causal-LM family in transformers, at a tiny size and with random weights."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+TINY = {
+    96: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size",
+    48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size moe_intermediate_size dff "
+    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size d_ff "
+    "dense_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels global_head_dim hidden_size_per_layer_input "
+    "swa_head_dim qk_head_dim mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window mamba_n_heads mamba_num_heads mamba_d_state",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads "
+    "decoder_attention_heads encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
+    "moe_num_experts swa_num_attention_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts swa_num_key_value_heads zero_expert_num",
+    1: "n_group n_shared_experts topk_group first_k_dense_replace n_groups",
+    0: "num_kv_shared_layers pad_token_id",
+}
+SIZES = {name: size for size, names in TINY.items() for name in names.split()}
+
+# By model type: what its default config leaves out and its published models have, and sizes that depend on others.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "blt": {"encoder_hash_byte_group_vocab": 96},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 48},
+    },
+    "dots3_note_text": {"index_n_heads": 4, "index_head_dim": 16, "shared_experts_intermediate_size": 48}
+    | {"per_layer_config": {}, "head_dim": 16},
+    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4, "window_size": 8},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "inkling2_loop_text": {"unpadded_vocab_size": 96, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
+    | {"n_layers_per_attn_res_block": 1},
+    "inkling2_text": {"unpadded_vocab_size": 96},
+    "kolibri1_1": {"index_num_heads": 2, "index_layers": [1], "kv_source_layers": [0, 1, 2, 1]}
+    | {"layer_types": ["sliding_attention", "indexed_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+    | {"indexer_compress_ratio": 2},
+    "reformer": {"axial_pos_embds_dim": (16, 48)},
+    "xlm": {"emb_dim": 64},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+def tiny_config(default: PreTrainedConfig) -> PreTrainedConfig:
+    """The family's default config, with its sizes cut down."""
+    values = {name: value for name, value in vars(default).items() if not name.startswith("_")}
+    layers = values.get("num_hidden_layers")
+    changes: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, PreTrainedConfig):
+            changes[name] = tiny_config(value)
+        elif name in SIZES and (
+            type(value) is int or (value is None and re.search("expert|key_value|^head_dim", name))
+        ):
+            changes[name] = SIZES[name]
+        elif isinstance(value, list | tuple) and len(value) == layers:  # one entry a layer: keep every kind
+            kinds = list(dict.fromkeys(map(repr, value)))
+            changes[name] = [next(v for v in value if repr(v) == kinds[min(i, len(kinds) - 1)]) for i in range(4)]
+            if name in SIZES:
+                changes[name] = [SIZES[name]] * 4
+        elif name.endswith("_token_id") and isinstance(value, int | list):
+            changes[name] = 2
+    if "kv_lora_rank" in changes:
+        changes |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in changes else {})
+    if "is_decoder" in values:
+        changes["is_decoder"] = True
+    return type(default)(**changes | SETTINGS.get(default.model_type, {}))
+
+
+def build(family: str, auto: type = transformers.AutoModelForCausalLM) -> PreTrainedModel:
+    config = tiny_config(transformers.AutoConfig.for_model(family))
+    with torch.device("meta"):
+        size = auto.from_config(copy.deepcopy(config)).num_parameters()
+    if size > 3e7:
+        raise ValueError(f"it still has {size:,} parameters")
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager").float().eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # so that nothing hides behind a zero
+            parameter.add_(torch.randn_like(parameter) * 0.08 * (parameter.ndim > 1 or not parameter.any()))
+    return model
