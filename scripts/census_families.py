@@ -39,6 +39,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     | {"per_layer_config": {}, "head_dim": 16},
     "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 96},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4, "window_size": 8},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from lit_cp.models.hf.check import brief
 from lit_cp.models.shards import tensors_of, whole
 
 AUTO = transformers.AutoModelForCausalLM
+REFUSED = "refused, where from_pretrained leaves weights random"
 
 
 def launch_fabric(extra: Mapping[str, Any]) -> Fabric:
@@ -33,54 +33,54 @@ def launch_fabric(extra: Mapping[str, Any]) -> Fabric:
     return fabric
 
 
+class IncompleteError(ValueError):
+    """`from_pretrained` left a weight at random."""
+
+
 def loading_verdict(family: str, folder: Path, fabric: Fabric) -> str:
     """Rank 0 saves and compares. The family's files stay in `folder`, for the next number of ranks."""
-    saved, checkpoint, out = folder / family, folder / "census.ckpt", folder / "exported"
-    expected, fault = {}, None
+    saved, expected, fault = folder / family, {}, None
     if fabric.is_global_zero:
-        for path in (checkpoint, out):
-            shutil.rmtree(path, ignore_errors=True)
         try:
             if not saved.exists():
                 save(family, saved)
             expected = pretrained(saved)
+        except IncompleteError as error:
+            fault = f"{REFUSED}: {error}"
         except Exception as error:  # in transformers alone
             fault = f"not built: {brief(error)}"
-    if fault := gather_objects(fault, dist.group.WORLD)[0]:
+    fault = gather_objects(fault, dist.group.WORLD)[0]
+    if fault and not fault.startswith(REFUSED):
         return fault
 
     with failing_together(dist.group.WORLD, "building the model"):
         model = build_model(str(saved), load_config(str(saved)), None, False, in_shards=True)
     kind = type(model)  # before FSDP changes it
-    state = {"model": fabric.setup_module(model)}
-    loaded = values(model)
-    fabric.save(checkpoint, state)
+    try:
+        state = {"model": fabric.setup_module(model)}
+    except ValueError as error:
+        if fault and "has no weights for" in str(error):
+            return fault
+        raise
+    loaded, run = values(model), folder / f"{family} on {fabric.world_size}"
+    fabric.save(run / "census.ckpt", state)
     if not fabric.is_global_zero:
         return "equal"
     if wrong := differences(loaded, expected):
         return f"SILENTLY WRONG: {len(wrong)} tensors as loaded, such as {wrong[0]}"
-    export(checkpoint, out)
+    export(run / "census.ckpt", run / "out")
     by_auto = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING  # which a composite's text part may not be
-    if wrong := differences(pretrained(out, AUTO if by_auto else kind), expected):
+    if wrong := differences(pretrained(run / "out", AUTO if by_auto else kind), expected):
         return f"SILENTLY WRONG: {len(wrong)} tensors as exported, such as {wrong[0]}"
+    shutil.rmtree(run)
     return "equal" if by_auto else "equal, but the export needs its own class"
 
 
 def save(family: str, folder: Path) -> None:
-    """As a composite model where the published files are one, and transformers can read its text part."""
-    model = build(family)
-    if type(model.config) is not transformers.CONFIG_MAPPING[family]:
-        try:
-            write(build(family, transformers.AutoModelForImageTextToText), folder)
-            pretrained(folder)
-            return
-        except Exception as error:
-            print(f"{family} is saved as its text model alone: {brief(error)}", file=sys.stderr)
-            shutil.rmtree(folder, ignore_errors=True)
-    write(model, folder)
-
-
-def write(model: transformers.PreTrainedModel, folder: Path) -> None:
+    """In the layout of the family's published files. Where they hold a composite model, so do these."""
+    model, kind = build(family), transformers.CONFIG_MAPPING[family]
+    if type(model.config) is not kind and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        model = build(family, transformers.AutoModelForImageTextToText)
     stored = model.state_dict()
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point():  # so that a default cannot pass for what was saved
@@ -92,7 +92,7 @@ def write(model: transformers.PreTrainedModel, folder: Path) -> None:
 def pretrained(folder: Path, kind: type = AUTO) -> dict[str, Tensor]:
     model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
-        raise ValueError(f"from_pretrained finds no {min(report['missing_keys'])}")
+        raise IncompleteError(f"from_pretrained finds no {min(report['missing_keys'])}")
     return values(model)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lit_cp.comm.agreement import failing_together, gather_objects
-from lit_cp.models.shards import blank, fill, set_tensor, shadow, tensors_of, whole
+from lit_cp.models.shards import blank, fill, set_tensor, shadow, tensors_of, unset, whole
 from lit_cp.transforms.mesh import Mesh
 
 Initialiser = tuple[nn.Module, Callable[[], object]]  # a module, and the call that gives it its first values
@@ -87,10 +87,8 @@ class FreshWeights:
     def _make(self, lot: _Lot, seed: int) -> dict[str, Tensor]:
         for name in lot.names:
             like = self._tensors[name]
-            unset = torch.full_like(like, torch.nan if like.is_floating_point() else 0, device="cpu")
-            if name in self._given:
-                unset.copy_(self._given[name])
-            set_tensor(self._blank, name, nn.Parameter(unset, False) if isinstance(like, nn.Parameter) else unset)
+            start = self._given[name].clone() if name in self._given else unset(like)
+            set_tensor(self._blank, name, nn.Parameter(start, False) if isinstance(like, nn.Parameter) else start)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             for index in lot.calls:

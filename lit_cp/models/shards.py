@@ -85,6 +85,11 @@ def blank(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
+def unset(x: Tensor) -> Tensor:
+    """Of the whole shape and on the host. What is never written stays NaN, or 0 in integers."""
+    return torch.full(x.shape, torch.nan if x.is_floating_point() else 0, dtype=x.dtype, device="cpu")
+
+
 def _held(x: Tensor, dim: int) -> Tensor:
     """The indices along `dim` that this rank holds, in its order: what becomes of a ruler that is sharded alike."""
     ruler = torch.arange(x.shape[dim], device="cpu")

@@ -102,7 +102,12 @@ def _plan(module: nn.Module) -> Unfilled:
 def _plan_model(model: "PreTrainedModel", planned: set[Tensor], unfilled: Unfilled) -> None:
     from lit_cp.models.hf import loading
 
-    loading.initialise_meta_buffers(model)
+    unsaved = _on_meta(model, planned) - model.state_dict().keys()
+    if zeroed := [name for name in loading.initialise_meta_buffers(model) if name in unsaved]:
+        unfilled.notes.append(
+            f"{type(model).__name__} neither saves {loading.listed(zeroed)} nor computes it in _init_weights(), so it "
+            "starts as zeros. If that is wrong, give it its values before set-up."
+        )
     names = _on_meta(model, planned)
     if model.name_or_path:
         reading = unfilled.read[model] = loading.plan_reading(model, names)

@@ -1,8 +1,12 @@
 """A revision reaches the config, the code, the tokenizer and the weights, and one rank a node asks the hub."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +23,7 @@ def revisions(tmp_path_factory):
     folders = {}
     for seed, revision in enumerate(("main", "v1")):
         folder = folders[revision] = tmp_path_factory.mktemp(revision)
-        tiny(seed=seed).save_pretrained(folder, max_shard_size="40KB")
+        tiny(seed=seed, vocab_size=257).save_pretrained(folder, max_shard_size="40KB")
         tokenizer = byte_tokenizer()
         tokenizer.chat_template = revision
         tokenizer.save_pretrained(folder)
@@ -78,3 +82,19 @@ def test_a_revision_that_is_not_there_is_named_and_one_of_a_folder_is_not_ignore
         load_config(NAME, revision="v9")
     with pytest.warns(UserWarning, match="revision='v1' has no effect"):
         load_config(str(revisions["main"]), revision="v1")
+
+
+@pytest.mark.slow
+def test_ranks_that_fit_starts_later_ask_nothing_again(revisions, tmp_path):
+    asked = []
+    for devices in (1, 2):
+        folder = tmp_path / str(devices)
+        arguments = [f"--model.name={NAME}", "--model.revision=v1", f"--trainer.default_root_dir={folder}"]
+        arguments += [f"--trainer.devices={devices}", "--trainer.accelerator=cpu", "--trainer.fast_dev_run=true"]
+        with serving(revisions) as hub:
+            hub_settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder), "HF_HUB_CACHE": str(folder / "hub")}
+            command = [Path(sys.executable).with_name("lit-cp"), "fit", *arguments, "--data.seq_len=64"]
+            subprocess.run(command, env=os.environ | hub_settings, check=True)
+        asked.append(sorted(request for request in hub.asked if NAME in request))
+    assert asked[0] == asked[1]
+    assert {request.split("/")[4] for request in asked[0] if "safetensors" in request} == {commit_of(revisions["v1"])}

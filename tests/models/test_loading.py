@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.data import DataLoader
 
 from lit_cp.models import shards
+from lit_cp.models.weights import fill_whole
 from lit_cp.transforms import fsdp
 from tests import ranks
 from tests.models.loaded import (
@@ -148,6 +149,17 @@ def test_a_scalar_parameter_is_read_too(tmp_path):
     expected.gain = nn.Parameter(torch.tensor(3.0))
     expected.save_pretrained(tmp_path)
     ranks.run(2, assert_loads_as, expected, partial(with_a_scalar, tmp_path))
+
+
+def test_buffers_that_a_model_computes_for_its_layers_are_not_left_zero(tmp_path):
+    sizes = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4}
+    save(tmp_path, "falcon_h1", ssm_multipliers=[1.0, 2.0, 3.0, 4.0, 5.0], **sizes)
+    model = by_hand(tmp_path)
+    model.register_buffer("table", torch.ones(3, device="meta"), persistent=False)
+    with pytest.warns(UserWarning, match="neither saves table nor computes it"):
+        fill_whole(model)
+    expected = dict(pretrained(tmp_path).named_buffers()) | {"table": torch.zeros(3)}
+    torch.testing.assert_close(dict(model.named_buffers()), expected, rtol=0, atol=0)
 
 
 def without(key):

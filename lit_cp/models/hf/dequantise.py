@@ -15,7 +15,7 @@ from lit_cp.models.hf.weight_files import Stored
 from lit_cp.models.shards import Rows
 
 METHODS = ("fp8", "mxfp4")
-FP8_SCALES = ("{key}_scale_inv", "{key}_scale", "{module}.scale", "{module}.qscale_weight")  # each multiplies
+FP8_SCALES = ["{key}_scale_inv", "{key}_scale", "{module}.scale", "{module}.qscale_weight"]  # each multiplies
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # what the low three bits of an FP4 code mean; the fourth is the sign
 
 
@@ -73,7 +73,7 @@ def _scale_of(key: str, stored: Mapping[str, Stored], declared: bool) -> str | N
     if dtype.itemsize == 1 and (declared or dtype.is_floating_point):
         forms = FP8_SCALES if key.endswith(".weight") else FP8_SCALES[:2]
     else:
-        forms = FP8_SCALES[:1] if declared else ()
+        forms = FP8_SCALES[:1] if declared else []
     names = (form.format(key=key, module=key.removesuffix(".weight")) for form in forms)
     return next((name for name in names if name in stored), None)
 

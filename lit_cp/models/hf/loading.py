@@ -20,7 +20,7 @@ from lit_cp.models.hf.dequantise import dequantised, is_coded, quantisation, tak
 from lit_cp.models.hf.hub import once_a_node
 from lit_cp.models.hf.private import without_wrappers
 from lit_cp.models.hf.weight_files import Stored, stored_tensors
-from lit_cp.models.shards import PIECE, Rows, blank, set_tensor, shadow, tensors_of
+from lit_cp.models.shards import PIECE, Rows, blank, set_tensor, shadow, tensors_of, unset
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,26 @@ def initialisers(module: nn.Module, owner: PreTrainedModel | None = None) -> Ite
 
 
 @torch.no_grad()
-def initialise_meta_buffers(model: nn.Module) -> None:
-    """Compute buffers such as RoPE's frequencies, which no checkpoint holds. Parameters are left alone."""
-    for (module, _), (copy, initialise) in zip(initialisers(model), initialisers(shadow(model, blank))):
-        if names := [name for name, x in module._buffers.items() if x is not None and x.is_meta]:
-            for name in names:
-                copy._buffers[name] = torch.zeros_like(getattr(module, name), device="cpu")
+def initialise_meta_buffers(model: nn.Module) -> list[str]:
+    """Compute buffers such as RoPE's frequencies, which no checkpoint holds. Parameters are left alone.
+
+    Returns the names of those that nothing gave a value, and that are now zeros.
+    """
+
+    def stand_in(x: Tensor) -> Tensor:
+        return blank(x) if isinstance(x, nn.Parameter) else unset(x) if x.is_meta else x.clone()
+
+    copy = shadow(model, stand_in)
+    for (module, _), (_, initialise) in zip(initialisers(model), initialisers(copy)):
+        if any(x.is_meta for x in module.buffers()):  # a model may compute those of its layers
             initialise()
-            for name in names:
-                module._buffers[name] = copy._buffers[name]
-                copy._buffers[name] = blank(getattr(module, name))
+    made, zeroed = dict(copy.named_buffers(remove_duplicate=False)), []
+    for name in [name for name, x in model.named_buffers(remove_duplicate=False) if x.is_meta]:
+        gaps = made[name].isnan()
+        set_tensor(model, name, made[name].masked_fill(gaps, 0))
+        if gaps.any():
+            zeroed.append(name)
+    return zeroed
 
 
 def require_not_orphaned(model: PreTrainedModel) -> None:
@@ -108,16 +118,16 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     parameters = [keys for keys in lacking if isinstance(tensors[keys[0]], nn.Parameter)]
     optional = "|".join(private.patterns_of_unsaved_keys(twin)) or "(?!)"
     if missing := [keys[0] for keys in parameters if not all(re.search(optional, key) for key in keys)]:
-        unmatched = f" It has {_listed(left_over)} left over." if left_over else ""
+        unmatched = f" It has {listed(left_over)} left over." if left_over else ""
         raise ValueError(
-            f"{name} has no weights for {_listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
+            f"{name} has no weights for {listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
             "config and its overrides. To train a new layer, give it real values before set-up."
         )
     if lacking:
-        defaults = _listed(keys[0] for keys in lacking)
+        defaults = listed(keys[0] for keys in lacking)
         notes.append(f"{name} is missing {defaults}, or has another shape, so the model's defaults are used.")
     if left_over:
-        notes.append(f"{name} has weights left over, which {type(twin).__name__} does not use: {_listed(left_over)}.")
+        notes.append(f"{name} has weights left over, which {type(twin).__name__} does not use: {listed(left_over)}.")
     return Reading(sources, [key for keys in parameters for key in keys], notes, private.commit_of(model.config))
 
 
@@ -169,7 +179,7 @@ def _converted(
         coded = [key for key in keys if is_coded(stored[key], settings)]
         if coded and holds_floats and not conversion.dequantises:
             raise ValueError(
-                f"{name} holds {_listed(coded)} as {stored[coded[0]].dtype}, with no scales that lit_cp can apply. "
+                f"{name} holds {listed(coded)} as {stored[coded[0]].dtype}, with no scales that lit_cp can apply. "
                 "Name a checkpoint that is complete, or one that is not quantised."
             )
         if conversion.converter is None:
@@ -179,7 +189,7 @@ def _converted(
             made = conversion.apply({key: torch.empty(stored[key].shape, device="meta") for key in keys}, twin)
         except Exception as error:
             raise ValueError(
-                f"{conversion.target} cannot be made from {_listed(keys)} in {name}: {error}. Some of its parts are "
+                f"{conversion.target} cannot be made from {listed(keys)} in {name}: {error}. Some of its parts are "
                 "missing, or the config does not fit the files."
             ) from error
         for target, x in made.items():
@@ -224,12 +234,12 @@ def _equal(a: Stored, b: Stored) -> bool:
 def _require_shapes(name: str, sources: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> None:
     if wrong := [key for key, source in sources.items() if source.shape != tensors[key].shape]:
         raise ValueError(
-            f"{name} has weights of another shape for {_listed(wrong)}: the first is {sources[wrong[0]].shape} there "
+            f"{name} has weights of another shape for {listed(wrong)}: the first is {sources[wrong[0]].shape} there "
             f"and {tuple(tensors[wrong[0]].shape)} in the model. Check the config and its overrides."
         )
 
 
-def _listed(keys: Iterable[str], most: int = 12) -> str:
+def listed(keys: Iterable[str], most: int = 12) -> str:
     """One key for all those that differ only in a layer's or an expert's number."""
     kinds: dict[str, list[str]] = {}
     for key in keys:

@@ -72,7 +72,7 @@ def patterns_of_unsaved_keys(model: PreTrainedModel) -> list[str]:
 
 def plain_twin(model: PreTrainedModel) -> PreTrainedModel:
     """The model as transformers builds it, on the meta device: with no adapter, wrapper or shard."""
-    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    kind: type[PreTrainedModel] = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     with torch.device("meta"):
