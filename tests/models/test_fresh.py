@@ -112,18 +112,22 @@ def resident(field):
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def share_of_the_model_in_memory():
+def share_of_the_model_in_memory(build):
     set_up(partial(empty, "llama"))  # whatever is loaded at first use
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
-    module, _ = set_up(partial(named, None, overrides=sizes))
+    module, _ = set_up(build)
     return (resident("VmHWM") - before) / sum(4 * p.numel() for p in module.parameters())
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's record of peak memory")
-def test_a_large_model_with_no_files_is_never_whole_on_a_rank():
-    shares = ranks.run(3, share_of_the_model_in_memory)
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_large_model_is_never_whole_on_a_rank(tmp_path, saved):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
+    if saved:
+        tiny(**sizes).save_pretrained(tmp_path)
+    ranks.stop()  # so that no memory is left over from other tests, to be used again unseen
+    shares = ranks.run(3, share_of_the_model_in_memory, partial(named, tmp_path if saved else None, overrides=sizes))
     print(shares)
     assert max(shares) < 0.7

@@ -45,7 +45,14 @@ def test_experts_are_known_to_be_stacked_in_the_order_of_their_numbers():
     assert (conversion.target, conversion.stacked) == ("model.layers.0.mlp.experts.down_proj", 11)
     made = conversion.apply({key: torch.full((1, 1), i) for i, key in enumerate(keys)}, model)
     assert made[conversion.target].flatten().tolist() == list(range(11))
-    assert private.patterns_of_unsaved_keys(model) == []
+
+
+def test_only_fixed_tables_may_be_missing_from_a_checkpoint():
+    model = tiny()
+    assert hasattr(model, "_keys_to_ignore_on_load_missing")
+    model._keys_to_ignore_on_load_missing = ["lm_head", "model.norm"]
+    model.model.norm.requires_grad_(False)
+    assert private.unsaved_tables(model) == {"model.norm.weight"}
 
 
 def test_pefts_wrappers_are_all_known():

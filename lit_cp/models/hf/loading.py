@@ -28,7 +28,7 @@ class Reading:
     """By the tensors' names in the model."""
 
     sources: dict[str, Stored]
-    computed: list[str]  # parameters that the family's checkpoints may leave out, and that this one does
+    computed: list[str]  # fixed tables that are parameters, and that the files leave out
     notes: list[str]  # what the user must be told
     commit: str | None
 
@@ -116,8 +116,8 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     used = {key for conversion in conversions for key in conversion.all_keys}
     left_over = [key for key in stored if key not in used]
     parameters = [keys for keys in lacking if isinstance(tensors[keys[0]], nn.Parameter)]
-    optional = "|".join(private.patterns_of_unsaved_keys(twin)) or "(?!)"
-    if missing := [keys[0] for keys in parameters if not all(re.search(optional, key) for key in keys)]:
+    tables = private.unsaved_tables(twin)
+    if missing := [keys[0] for keys in parameters if without_wrappers(keys[0]) not in tables]:
         unmatched = f" It has {listed(left_over)} left over." if left_over else ""
         raise ValueError(
             f"{name} has no weights for {listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "

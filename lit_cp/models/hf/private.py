@@ -65,9 +65,11 @@ def initialise_module(owner: PreTrainedModel, module: nn.Module) -> None:
     owner._init_weights(module)
 
 
-def patterns_of_unsaved_keys(model: PreTrainedModel) -> list[str]:
-    """For weights that the family computes, so that its checkpoints may lack them."""
-    return list(model._keys_to_ignore_on_load_missing or ())
+def unsaved_tables(model: PreTrainedModel) -> set[str]:
+    """Parameters that the family computes and never trains, such as sinusoids, and that its checkpoints may lack."""
+    fixed = (name for name, x in model.named_parameters() if not x.requires_grad)
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    return {name for name in fixed if any(re.search(pattern, name) for pattern in patterns)}
 
 
 def plain_twin(model: PreTrainedModel) -> PreTrainedModel:

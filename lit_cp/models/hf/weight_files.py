@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_cp.models.hf.private import read_pickled_weights
 from lit_cp.models.shards import Read, Rows
 
-MAPPED_BYTES = 2**26  # files are reopened after this much, so that the pages that were read leave resident memory
+MAPPED_BYTES = 2**24  # files are reopened after this much, so that the pages that were read leave resident memory
 
 
 @dataclass(frozen=True)
