@@ -1,5 +1,6 @@
 # Continued pre-training that takes a model from 8,192 to 32,768 positions with YaRN. The export keeps the scaling.
-# Add --data.path with documents of that length.
+# Add --data.path with documents of that length, best mixed with short ones:
+#   --data.path "[{path: books/, weight: 0.6}, {path: web.jsonl, weight: 0.4}]"
 model:
   name: HuggingFaceTB/SmolLM2-135M
   lr: 2.0e-5

@@ -1,51 +1,60 @@
 """Show the documents, tokens and lengths that training would read."""
 
 import argparse
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from lit_cp.finetune.data.corpus import Corpus
+
+SHOWN = 300  # tokens of the first document, and of a prompt within it
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lit-cp inspect", description=__doc__)
-    parser.add_argument(
-        "path", nargs="?", metavar="DATA", help="a file, folder, glob or hub id; default: the built-in text"
-    )
-    parser.add_argument("--model", "--model.name", help="whose tokenizer to use; default: one token a byte")
-    parser.add_argument("--seq-len", "--data.seq_len", type=int, default=4096, metavar="N", help="default: %(default)s")
-    parser.add_argument("--column", "--data.column", help="default: messages, prompt with completion, or text")
-    parser.add_argument("--subset", help="a hub dataset's configuration")
-    parser.add_argument("--split", default="train", help="a hub dataset's split; default: %(default)s")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run tokenizer code that comes with the model")
-    options = parser.parse_args(arguments)
+    add = parser.add_argument
+    add("path", nargs="*", metavar="DATA", help="files, folders, globs or hub ids; default: the built-in text")
+    add("--model", "--model.name", dest="tokenizer", help="whose tokenizer to use; default: one token a byte")
+    add("--seq-len", "--data.seq_len", type=int, default=4096, metavar="N", help="default: %(default)s")
+    add("--column", "--data.column", help="default: the columns of the first layout that a row fills")
+    add("--layout", "--data.layout", help="messages, completion, text, pairs, sharegpt, alpaca or tokens")
+    add("--subset", "--data.subset", help="a hub dataset's configuration")
+    add("--split", "--data.split", default="train", help="of a hub dataset, or a saved one; default: %(default)s")
+    add("--chat-template", "--data.chat_template", metavar="FILE", help="in place of the tokenizer's")
+    add("--parse-special-tokens", action="store_true", help="read special tokens spelt out in plain text as tokens")
+    add("--revision", "--model.revision", help="a branch, tag or commit of the hub model")
+    add("--trust-remote-code", action="store_true", help="run tokenizer code that comes with the model")
+    options = vars(parser.parse_args(arguments))
 
-    from lit_cp.finetune.corpus import Corpus
-    from lit_cp.finetune.pretrained import load_tokenizer
-    from lit_cp.finetune.sources import Source
+    from lit_cp.finetune.data import TextData
 
-    source = Source(options.path, options.subset, options.split)
-    read, passed_over = source.files()
-    tokenizer = load_tokenizer(options.model, options.trust_remote_code)
-    corpus = Corpus(source, tokenizer, options.seq_len, options.column)
-    summary = corpus.summary
-    if len(read) > 1 or passed_over:
-        print(
-            f"{len(read):,} file(s) read, {len(passed_over):,} passed over",
-            *(p.name for p in passed_over[:3]),
-            sep="; ",
-        )
-    print(summary)
-    fill = summary.tokens / summary.sequences / options.seq_len
-    print(f"Sequences of up to {options.seq_len:,} tokens are {fill:.1%} full.")
-    print("\n     tokens  documents")
-    for limit, count in sorted(summary.lengths.items()):
-        print(f"{f'<= {limit:,}':>11}  {count:9,}  {'#' * -(-40 * count // max(summary.lengths.values()))}")
-    print(f"\nThe first document begins, with what is not learnt in [brackets]:\n{_preview(corpus.rows[0], tokenizer)}")
+    data = TextData(**options | {"path": options["path"] or None})
+    for index, corpus in enumerate(data.corpora):
+        print("\n" * bool(index) + corpus.describe())
+        summary = corpus.summary
+        if not summary.pairs:
+            fill = summary.tokens / summary.sequences / data.seq_len
+            print(f"Sequences of up to {data.seq_len:,} tokens are {fill:.1%} full.")
+        print("\n     tokens  documents")
+        for limit, count in sorted(summary.lengths.items()):
+            print(f"{f'<= {limit:,}':>11}  {count:9,}  {'#' * -(-40 * count // max(summary.lengths.values()))}")
+        print(f"\nThe first document begins, with what is not learnt in [brackets]:\n{_preview(corpus, data.tokenizer)}")
 
 
-def _preview(row: dict[str, Any], tokenizer: Any) -> str:
-    from itertools import groupby
-
-    tokens = list(zip(row["ids"], row["learnt"]))[: min(row["lengths"][0], 300)]
-    runs = (
-        (learnt, tokenizer.decode([int(i) for i, _ in run])) for learnt, run in groupby(tokens, lambda token: token[1])
-    )
-    return "".join(text if learnt else f"[{text}]" for learnt, text in runs)
+def _preview(corpus: "Corpus", tokenizer: "PreTrainedTokenizerBase") -> str:
+    """The middle of a long prompt is left out, so that what is learnt is always seen."""
+    row, shown, room = corpus.rows[0], [], SHOWN
+    length = row["lengths"][0]
+    for is_learnt, run in groupby(zip(row["ids"][:length].tolist(), row["learnt"]), lambda token: token[1]):
+        ids = [token for token, _ in run]
+        if is_learnt:
+            shown.append(tokenizer.decode(ids[:room]))
+            room -= len(ids)
+        else:
+            parts = [ids] if len(ids) <= SHOWN else [ids[: SHOWN // 2], ids[-SHOWN // 2 :]]
+            shown.append(f"[{' ... '.join(tokenizer.decode(part) for part in parts)}]")
+        if room <= 0:
+            break
+    return "".join(shown)

@@ -1,43 +1,105 @@
 """The built-in LightningModule: a Hugging Face causal language model, whole or with LoRA."""
 
-import torch
-from torch import Tensor
+import copy
+import math
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from lit_cp.finetune import positions
 from lit_cp.finetune.base import FineTuned
+from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
+from lit_cp.finetune.preferences import pair_losses, pair_margins
 from lit_cp.transforms.outputs import IGNORED, token_log_probs
 
-POSITION_METRIC = "val_loss_before_"  # followed by the end of a range of positions that starts at half of it
-_POSITION_ENDS = [2**power for power in range(4, 32)]
+Batch = dict[str, Tensor]
 
 
 class CausalLM(FineTuned):
-    """Learns each labelled token from those before it."""
+    """Learns each labelled token from those before it or, from preference pairs, to prefer the chosen answer.
+
+    Args:
+        dpo_beta: with preference pairs, how closely the model is held to the one that it started as.
+    """
 
     weight_loss_by_tokens = True
+    reference: nn.Module  # for preference pairs: the model as it started, frozen
 
-    def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+    def __init__(self, *args: Any, dpo_beta: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not 0 < dpo_beta < math.inf:
+            raise ValueError(f"dpo_beta must be above 0, but is {dpo_beta}.")
+        self.dpo_beta = dpo_beta
+        self.initial_metrics: dict[str, float] = {}  # of a whole validation before the first step
+
+    def configure_model(self) -> None:
+        if hasattr(self, "model"):
+            return
+        super().configure_model()
+        if getattr(self.trainer.datamodule, "has_pairs", False):
+            self.model.eval()  # dropout would make the two differ before any training
+            self.reference = copy.deepcopy(self.model).requires_grad_(False)
+            self.weight_loss_by_tokens = False
+
+    def training_step(self, batch: Batch) -> Tensor:
         self.meter.start()
-        loss = self.model(**batch, use_cache=False).loss
         labels = batch["labels"]
-        positions = batch.get("position_ids", torch.arange(labels.shape[1], device=labels.device)).expand_as(labels)
-        self.meter.add(loss, (labels[:, 1:] != IGNORED).sum(), positions)
+        if "rejected" in batch:
+            losses = pair_losses(self._margins(batch, _log_probs(self.model, batch)), self.dpo_beta)
+            loss, weight = losses.mean(), labels.new_tensor(len(losses))
+        else:
+            loss, weight = self.model(**batch, use_cache=False).loss, (labels[:, 1:] != IGNORED).sum()
+        places = batch.get("position_ids", torch.arange(labels.shape[1], device=labels.device))
+        self.meter.add(loss, weight, places.expand_as(labels))
         return loss
 
     def on_validation_epoch_start(self) -> None:
-        self._by_position = torch.zeros(2, len(_POSITION_ENDS), dtype=torch.float64, device=self.device)  # loss, labels
+        self._by_position = torch.zeros(2, len(positions.ENDS), dtype=torch.float64, device=self.device)
+        self._by_pair = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, preferred, pairs
 
-    def validation_step(self, batch: dict[str, Tensor]) -> None:
-        labels, positions = batch["labels"], batch["position_ids"]
-        losses = -token_log_probs(
-            self.model(input_ids=batch["input_ids"], position_ids=positions, use_cache=False), labels
-        )
-        ranges = torch.bucketize(positions[0], positions.new_tensor(_POSITION_ENDS), right=True)
-        self._by_position.index_add_(1, ranges, torch.cat([losses.double(), (labels != IGNORED).double()]))
+    def validation_step(self, batch: Batch) -> None:
+        """Of a pair, only the chosen answer counts towards the loss by position."""
+        log_probs, is_labelled = _log_probs(self.model, batch), batch["labels"] != IGNORED
+        if "rejected" in batch:
+            is_labelled &= ~batch["rejected"]
+        self._by_position += positions.totals(-log_probs, is_labelled, batch["position_ids"])
+        if "rejected" in batch and hasattr(self, "reference"):
+            margins = self._margins(batch, log_probs)
+            each = [pair_losses(margins, self.dpo_beta), margins > 0, torch.ones_like(margins)]
+            self._by_pair += torch.stack(each).sum(1)
 
     def on_validation_epoch_end(self) -> None:
-        losses, labels = self.trainer.strategy.reduce(self._by_position, reduce_op="sum").tolist()
-        self.log("val_loss", sum(losses) / max(sum(labels), 1), prog_bar=True)
-        self.log_dict(
-            {f"{POSITION_METRIC}{end}": loss / n for end, loss, n in zip(_POSITION_ENDS, losses, labels) if n}
-        )
-        self.validated_at = self.global_step
+        losses, self.labels_by_position = self.trainer.strategy.reduce(self._by_position, reduce_op="sum").tolist()
+        pair_loss, preferred, pairs = self.trainer.strategy.reduce(self._by_pair, reduce_op="sum").tolist()
+        ranges = zip(positions.ENDS, losses, self.labels_by_position)
+        metrics = {"val_loss": sum(losses) / max(sum(self.labels_by_position), 1)}
+        metrics |= {f"{POSITION_METRIC}{end}": loss / labels for end, loss, labels in ranges if labels}
+        if pairs:
+            metrics |= {"val_loss": pair_loss / pairs, "val_accuracy": preferred / pairs}
+        if not self.trainer.sanity_checking:
+            self.log("val_loss", metrics.pop("val_loss"), prog_bar=True)
+            self.log_dict(metrics | self.initial_metrics)
+            self.validated_at = self.global_step
+        elif self.trainer.num_sanity_val_steps == math.inf and self.global_step == 0:
+            self.initial_metrics = {INITIAL + name: value for name, value in metrics.items()}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["initial_metrics"] = self.initial_metrics
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.initial_metrics = checkpoint.get("initial_metrics", {})
+
+    def _margins(self, batch: Batch, log_probs: Tensor) -> Tensor:
+        if not hasattr(self, "reference"):
+            raise ValueError("To train on preference pairs, give their TextData to the Trainer as its datamodule.")
+        with torch.no_grad():
+            reference = _log_probs(self.reference, batch)
+        return pair_margins(log_probs - reference, batch["labels"], batch["rejected"])
+
+
+def _log_probs(model: nn.Module, batch: Batch) -> Tensor:
+    output = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
+    return token_log_probs(output, batch["labels"])

@@ -1,0 +1,157 @@
+"""A source, tokenised and packed once into a memory-mapped cache that all ranks share."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any, cast
+
+import datasets
+import numpy as np
+from datasets.exceptions import DatasetGenerationError
+
+from lit_cp.finetune.data.layouts import LayoutName, Layouts
+from lit_cp.finetune.data.packing import Piece, pieces, rows
+from lit_cp.finetune.data.readers import Reading
+from lit_cp.finetune.data.records import NOTHING, DataError, Example, Pair, Record, Tokens
+from lit_cp.finetune.data.sources import Source
+from lit_cp.finetune.data.summary import Summary
+from lit_cp.finetune.data.tokens import Encoder, digest
+
+CACHE_VERSION = 2  # raise it when the same input would be packed differently
+APART = "They have different losses: train on one kind and then on the other."
+
+_FEATURES = datasets.Features(
+    ids=datasets.List(datasets.Value("int32")),
+    learnt=datasets.List(datasets.Value("bool")),
+    lengths=datasets.List(datasets.Value("int32")),  # of the pieces in the row
+    chosen=datasets.Value("int32"),  # in a row that is a pair, the tokens before the rejected answer
+    summary=datasets.Value("string"),  # in the last row
+)
+
+
+class Corpus:
+    """Rows of at most `seq_len` tokens, or of one preference pair.
+
+    The first process to ask builds the cache; the others wait on its lock.
+    """
+
+    def __init__(
+        self, source: Source, encoder: Encoder, seq_len: int, column: str | None = None, layout: LayoutName | None = None
+    ) -> None:
+        if seq_len < 2:
+            raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
+        self.source, tokenizer = source, encoder.tokenizer
+        rules = encoder.digest, encoder.parse_special_tokens, tokenizer.chat_template, tokenizer.special_tokens_map
+        try:
+            self.rows = datasets.Dataset.from_generator(
+                lambda: _Builder(source, encoder, seq_len, column, layout).table(),
+                _FEATURES,
+                split=datasets.NamedSplit("tokenised"),
+                fingerprint=digest((CACHE_VERSION, source.version(), rules, seq_len, column, layout)),
+                writer_batch_size=max(1, 2**19 // seq_len),
+            ).with_format("numpy")
+        except DatasetGenerationError as error:
+            raise error.__cause__ or error from None
+        self.summary = Summary.from_json(str(self.rows[-1]["summary"]))
+
+    def describe(self) -> str:
+        """The source with its counts, and the files that are left out."""
+        files, by_reason = self.source.files, dict[str, list[str]]()
+        for path, reason in sorted(files.left_out.items()):
+            by_reason.setdefault(reason, []).append(path.name + "/" * path.is_dir())
+        counts = f" ({len(files.read):,} file(s) read, {len(files.left_out):,} left out)"
+        lines = [f"{self.source}{counts if len(files.read) > 1 or files.left_out else ''}: {self.summary}"]
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+            lines.append(f"  left out, as {reason}: {', '.join(names[:5])}{more}")
+        return "\n".join(lines)
+
+    def warnings(self) -> list[str]:
+        return [f"{self.source}: {count:,} {note}." for note, count in self.summary.notes.items()]
+
+
+class _Builder:
+    def __init__(
+        self, source: Source, encoder: Encoder, seq_len: int, column: str | None, layout: LayoutName | None
+    ) -> None:
+        self._source, self._encoder, self._seq_len = source, encoder, seq_len
+        self._summary, self._contents = Summary(), hashlib.sha256()
+        self._layouts = Layouts(encoder, seq_len, column, layout, self._summary.notes)
+
+    def table(self) -> Iterator[dict[str, Any]]:
+        summary, held = self._summary, None
+        for row in self._rows():
+            if held is not None:
+                yield held
+            held = row
+            summary.sequences += 1
+            summary.tokens += len(row["ids"])
+            summary.labelled += int(row["learnt"].sum())
+            summary.highest_token = max(summary.highest_token, int(row["ids"].max()))
+        if held is None or not summary.labelled:
+            raise DataError(
+                f"{self._source} has no labelled token to train on: its texts or completions are empty, its chats have "
+                f"no assistant turn, or every prompt fills seq_len={self._seq_len}. Mend the data, or raise "
+                "--data.seq_len." + "".join(f" {count:,} {note}." for note, count in summary.notes.items())
+            )
+        summary.digest = self._contents.hexdigest()[:32]
+        yield held | {"summary": summary.to_json()}
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for are_pairs, alike in groupby(self._examples(), lambda example: isinstance(example, Pair)):
+            if are_pairs:
+                yield from filter(None, map(self._pair, cast(Iterator[Pair], alike)))
+            else:
+                kept = filter(self._keep, self._pieces(cast(Iterator[Example | Tokens], alike)))
+                yield from map(_row, rows(kept, self._seq_len))
+
+    def _examples(self) -> Iterator[Example | Tokens | Pair]:
+        are_pairs = None
+        for item in self._source.items(Reading(self._layouts.columns, self._summary.notes)):
+            place = item.place if isinstance(item, Record) else f"{self._source}, in a text file"
+            try:
+                self._digest(item.fields if isinstance(item, Record) else [item.text, item.is_last])
+                for example in self._layouts.examples(item) if isinstance(item, Record) else [item]:
+                    if example is NOTHING:
+                        self._summary.kinds["dropped"] += 1
+                        continue
+                    if are_pairs not in (None, isinstance(example, Pair)):
+                        raise DataError(f"{place}, mixes preference pairs with other data. {APART}")
+                    are_pairs = isinstance(example, Pair)
+                    yield example
+            except RecursionError as error:
+                raise DataError(f"{place}, is nested too deeply. Flatten it.") from error
+
+    def _digest(self, value: object) -> None:
+        self._contents.update(json.dumps(value, default=lambda other: type(other).__name__).encode())
+
+    def _pieces(self, examples: Iterable[Example | Tokens]) -> Iterator[Piece]:
+        def noting_stops(example: Example | Tokens) -> Example | Tokens:
+            self._summary.stop_tokens.update(example.stops if isinstance(example, Example) else ())
+            return example
+
+        return pieces(self._encoder.tokens(map(noting_stops, examples), self._summary.notes), self._seq_len)
+
+    def _keep(self, piece: Piece) -> bool:
+        """A piece's first token is never predicted. One token that ends a split document is kept all the same."""
+        is_kept = bool(piece.learnt[1:].any()) or (piece.kind == "text" and (piece.document_tokens or 0) > self._seq_len)
+        self._summary.count(piece, self._seq_len, is_kept)
+        return is_kept
+
+    def _pair(self, pair: Pair) -> dict[str, Any] | None:
+        chosen, rejected = ([piece for piece in self._pieces(side) if piece.learnt[1:].any()] for side in pair)
+        if not chosen or not rejected:
+            self._summary.kinds["dropped"] += 1
+            return None
+        self._summary.pairs += 1
+        for piece in chosen + rejected:
+            self._summary.count(piece, self._seq_len, is_kept=True)
+        return _row(chosen + rejected) | {"chosen": sum(len(piece.ids) for piece in chosen)}
+
+
+def _row(row: list[Piece]) -> dict[str, Any]:
+    lengths, learnt = [len(piece.ids) for piece in row], np.concatenate([piece.learnt for piece in row])
+    learnt[np.cumsum([0, *lengths[:-1]])] = False
+    ids = np.concatenate([piece.ids for piece in row])
+    return {"ids": ids, "learnt": learnt, "lengths": lengths, "chosen": 0, "summary": ""}

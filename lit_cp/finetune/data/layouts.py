@@ -1,0 +1,228 @@
+"""Say which columns of a record are trained on, and turn them into examples."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from lit_cp.finetune.data.chats import chat_examples
+from lit_cp.finetune.data.messages import Chat, Message, messages_of, tools_of, unlearnt
+from lit_cp.finetune.data.records import (
+    MOST_CHARACTERS,
+    NOTHING,
+    DataError,
+    Example,
+    Notes,
+    Pair,
+    Record,
+    Tokens,
+    decoded,
+    too_long,
+)
+from lit_cp.finetune.data.template import ChatTemplate, plain_template
+from lit_cp.finetune.data.tokens import Encoder
+from lit_cp.transforms.outputs import IGNORED
+
+LayoutName = Literal["messages", "completion", "text", "pairs", "sharegpt", "alpaca", "tokens"]
+
+
+class _Row:
+    """A record's cells, by their names in any letter case. A blank cell is None."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields, self._spellings = fields, dict[str, list[str]]()
+        for name in fields:
+            self._spellings.setdefault(str(name).strip().lower(), []).append(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name.strip().lower() in self._spellings
+
+    def __getitem__(self, name: str) -> Any:
+        spellings = [name] if name in self._fields else self._spellings.get(name.strip().lower(), [])
+        if len(spellings) > 1:
+            raise DataError(f"the columns {spellings} could each be {name!r}. Rename all but one.")
+        value = self._fields[spellings[0]] if spellings else None
+        return None if value in ("", []) else value
+
+    def text(self, name: str) -> str:
+        if not isinstance(self[name], str | None):
+            raise DataError(f"{name!r} must be text, but is a {type(self[name]).__name__}.")
+        return self[name] or ""
+
+    def messages(self, name: str, role: str | None = None) -> list[Message]:
+        """Given a `role`, a text is one message of it."""
+        if role is not None and isinstance(self[name], str):
+            return [{"role": role, "content": self[name]}]
+        return [] if self[name] is None else messages_of(self[name], name)
+
+
+class Layouts:
+    """`column` or `layout` chooses what is trained on. Otherwise it is the first of LAYOUTS that a record fills."""
+
+    def __init__(
+        self, encoder: Encoder, seq_len: int, column: str | None, layout: LayoutName | None, notes: Notes
+    ) -> None:
+        self._tokenizer, self._column, self._notes = encoder.tokenizer, column, notes
+        self._layouts = {name: each for name, each in LAYOUTS.items() if layout in (None, name)}
+        self._plain = None if self._tokenizer.chat_template else plain_template(bool(encoder.start))
+        self._template = cache(partial(ChatTemplate, tokenizer=self._tokenizer))
+        self._fits, self._vocabulary = partial(encoder.fits, seq_len=seq_len), len(self._tokenizer)
+
+    @property
+    def columns(self) -> frozenset[str]:
+        names = [self._column] if self._column else [name for each in self._layouts.values() for name in each.columns]
+        return frozenset(name.strip().lower() for name in names)
+
+    def examples(self, record: Record) -> Iterator[Example | Tokens | Pair]:
+        row = _Row(record.fields)
+        if not (self._column in row if self._column else self._present(row)):
+            wanted = [(self._column,)] if self._column else [each.columns for each in self._layouts.values()]
+            raise DataError(
+                f"{record.place}, has no column {', or '.join(' with '.join(map(repr, names)) for names in wanted)}; "
+                f"its columns are {list(record.fields)!r:.300}. Rename one, or name the one to train on with "
+                "--data.column. A table's header must be its first row."
+            )
+        if any(isinstance(value, str) and len(value) > MOST_CHARACTERS for value in record.fields.values()):
+            raise too_long(record.place)
+        try:
+            yield from self._named_column(row, self._column) if self._column else self._first_filled(row)
+        except DataError as error:
+            raise DataError(f"{record.place}: {error}") from error
+
+    def _present(self, row: _Row) -> list[str]:
+        return [name for name, layout in self._layouts.items() if all(column in row for column in layout.columns)]
+
+    def _first_filled(self, row: _Row) -> Iterator[Example | Tokens | Pair]:
+        filled = [name for name in self._present(row) if row[LAYOUTS[name].columns[-1]] is not None]
+        if not filled:
+            return iter([NOTHING])
+        if len(filled) > 1 and filled[0] != "pairs":
+            note = f"row(s) are read in the layout {filled[0]}, but also fit {' and '.join(filled[1:])}"
+            self._notes[f"{note}. Choose with --data.layout"] += 1
+        return LAYOUTS[filled[0]].examples(self, row)
+
+    def _named_column(self, row: _Row, name: str) -> Iterator[Example | Tokens | Pair]:
+        value, standard = row[name], name.strip().lower()
+        if value is None:
+            return iter([NOTHING])
+        if isinstance(value, list) and isinstance(value[0], int):
+            return self._tokens(row, name)
+        is_json = standard in ("messages", "conversations") and isinstance(value, str) and value.startswith("[{")
+        return self._conversation(row, name) if isinstance(value, list) or is_json else self._text(row, name)
+
+    def _text(self, row: _Row, name: str = "text") -> Iterator[Example]:
+        yield _checked(Example(row.text(name)))
+
+    def _conversation(self, row: _Row, name: str) -> Iterator[Example]:
+        return self._chat(row, row.messages(name))
+
+    def _completion(self, row: _Row) -> Iterator[Example]:
+        if isinstance(row["prompt"], list) or isinstance(row["completion"], list):
+            return self._chat(row, unlearnt(row.messages("prompt", "user")) + row.messages("completion", "assistant"))
+        return iter([_completed(row.text("prompt"), row.text("completion"))])
+
+    def _alpaca(self, row: _Row) -> Iterator[Example]:
+        return self._chat(row, [*_instruction(row), {"role": "assistant", "content": row.text("output")}])
+
+    def _pair(self, row: _Row) -> Iterator[Example | Pair]:
+        """The prompt has a column of its own, or is what both answers begin with."""
+        names = ("chosen", "rejected")
+        if row["chosen"] is None or row["chosen"] == row["rejected"]:
+            yield NOTHING
+            return
+        asked = next((name for name in ("prompt", "question", "conversations", "messages") if row[name]), "prompt")
+        is_text = asked in ("prompt", "question") and all(isinstance(row[n], str | None) for n in (asked, *names))
+        if is_text and not row["instruction"] and not row["system"]:
+            prompt, texts = row.text(asked), [row.text(name) for name in names]
+            shared = 0 if prompt else len(os.path.commonprefix(texts).rstrip(" "))
+            chosen, rejected = ([_completed(prompt + text[:shared], text[shared:])] for text in texts)
+        else:
+            answers = [row.messages(name, "assistant") for name in names]
+            shared = len(list(takewhile(lambda both: both[0] == both[1], zip(*(each[:-1] for each in answers)))))
+            before = []
+            if not any(message["role"] == "user" for message in answers[0][:shared]):
+                role = "user" if asked in ("prompt", "question") else None
+                before = _instruction(row) if row["instruction"] else row.messages(asked, role)
+            chats = (unlearnt(before + each[:shared]) + each[shared:] for each in answers)
+            chosen, rejected = (list(self._chat(row, messages)) for messages in chats)
+        yield Pair(chosen, rejected)
+
+    def _tokens(self, row: _Row, name: str = "input_ids") -> Iterator[Tokens]:
+        ids = _integers(row, name)
+        given = {n: _integers(row, n, len(ids)) for n in ("labels", "attention_mask", *_MASKS) if row[n] is not None}
+        real, labels = given.get("attention_mask", np.ones(len(ids), bool)) != 0, given.get("labels", ids)
+        if not ((ids >= 0) & (ids < self._vocabulary))[real].all():
+            raise DataError(
+                f"{name!r} runs from {ids.min()} to {ids.max()}, but the tokenizer has {self._vocabulary:,} tokens. "
+                "Tokenise the data with this model's tokenizer."
+            )
+        learnt = labels != IGNORED
+        if (labels != ids)[learnt & real].any():
+            raise DataError(f"each of 'labels' must be {IGNORED} or the token at its own place. Do not shift them.")
+        for mask in given.keys() & _MASKS:
+            learnt &= given[mask] != 0
+        learnt = learnt[real]
+        yield Tokens(ids[real], learnt, "text" if learnt[1:].all() else "completion")
+
+    def _chat(self, row: _Row, messages: list[Message]) -> Iterator[Example]:
+        if isinstance(row["system"], str) and not any(message["role"] == "system" for message in messages):
+            messages = [{"role": "system", "content": row["system"]}, *messages]
+        settings = decoded(row["chat_template_kwargs"], "'chat_template_kwargs' must be an object") or {}
+        if not isinstance(settings, dict):
+            raise DataError(f"'chat_template_kwargs' must be an object; got {settings!r:.80}.")
+        if tools := tools_of(row["tools"] or row["functions"]):
+            settings = settings | {"tools": tools}
+        template = self._template(self._plain or self._tokenizer.get_chat_template(None, tools or None))
+        return map(_checked, chat_examples(Chat(messages, settings), template, self._fits, self._notes))
+
+
+class _Layout(NamedTuple):
+    columns: tuple[str, ...]  # a record fills the layout if it has them all, and the last is not blank
+    examples: Callable[[Layouts, _Row], Iterator[Example | Tokens | Pair]]
+
+
+LAYOUTS: dict[str, _Layout] = {
+    "messages": _Layout(("messages",), partial(Layouts._conversation, name="messages")),
+    "completion": _Layout(("prompt", "completion"), Layouts._completion),
+    "text": _Layout(("text",), Layouts._text),
+    "pairs": _Layout(("chosen", "rejected"), Layouts._pair),
+    "sharegpt": _Layout(("conversations",), partial(Layouts._conversation, name="conversations")),
+    "alpaca": _Layout(("instruction", "output"), Layouts._alpaca),
+    "tokens": _Layout(("input_ids",), Layouts._tokens),
+}
+_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+
+
+def _completed(prompt: str, completion: str) -> Example:
+    whole = prompt + completion
+    return _checked(Example(whole, "completion", ((len(prompt), len(whole)),) if completion else ()))
+
+
+def _checked(example: Example) -> Example:
+    if not example.text.isascii() and re.search("[\ud800-\udfff]", example.text):
+        raise DataError("it holds half of a surrogate pair, which is not text. Remove it.")
+    return NOTHING if example.text.isspace() else example
+
+
+def _instruction(row: _Row) -> list[Message]:
+    """Alpaca's prompt, after any `history` of questions with their answers."""
+    needed = "'history' must be a list of [question, answer]"
+    history = decoded(row["history"], needed) or []
+    if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
+        raise DataError(f"{needed}; got {history!r:.80}.")
+    earlier = [{"role": role, "content": text} for each in history for role, text in zip(("user", "assistant"), each)]
+    question = "\n\n".join(filter(None, (row.text("instruction"), row.text("input"))))
+    return messages_of([*earlier, {"role": "user", "content": question}], "history")
+
+
+def _integers(row: _Row, name: str, length: int | None = None) -> np.ndarray:
+    needed = f"{name!r} must be a list of whole numbers" + (f", one for each of the {length} tokens" if length else "")
+    value = decoded(row[name], needed)
+    is_flat = isinstance(value, list) and set(map(type, value)) <= {int, bool} and length in (None, len(value))
+    if not is_flat or (value and not -(2**31) <= min(value) <= max(value) < 2**31):
+        raise DataError(f"{needed}; got {value[:8] if isinstance(value, list) else value!r:.80}.")
+    return np.array(value, np.int32)

@@ -1,0 +1,119 @@
+"""Bring OpenAI's and ShareGPT's ways of writing a conversation into the one that chat templates read."""
+
+import json
+from typing import Any, NamedTuple
+
+from lit_cp.finetune.data.records import DataError, decoded
+
+# Has a "role" and a text "content". An assistant's may have "tool_calls", "reasoning_content" and a "weight" of 0.
+Message = dict[str, Any]
+
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    settings: dict[str, Any]  # the template's other variables, `tools` among them
+
+
+def messages_of(value: Any, column: str) -> list[Message]:
+    needed = f"{column!r} must be a list of objects with a role and a content"
+    listed = decoded(value, needed)
+    if not isinstance(listed, list | dict):
+        raise DataError(f"{needed}, but is a {type(listed).__name__}.")
+    return [_message(message) for message in _as_list(listed)]
+
+
+def tools_of(value: Any) -> list[dict[str, Any]]:
+    needed = "'tools' must be a list of JSON schemas"
+    tools = [decoded(tool, needed) for tool in _as_list(decoded(value, needed))]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise DataError(f"{needed}; got {value!r:.80}.")
+    return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools]
+
+
+def unlearnt(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} for message in messages]
+
+
+def _message(given: Any) -> Message:
+    fields = {str(name).strip().lower(): value for name, value in given.items()} if isinstance(given, dict) else {}
+    role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
+    calls, reasoning = _take(fields, "tool_calls", "function_call"), _take(fields, *_REASONING)
+    if not isinstance(role, str) or (content is None and not calls and not reasoning and not _has_content(given)):
+        raise DataError(
+            "each message must be an object with a 'role' and a 'content', or a 'from' and a 'value'; got "
+            f"{given!r:.80}."
+        )
+    role = role.strip().lower()
+    if role == "function_call":
+        calls, content = content, None
+    message = {name: value for name, value in fields.items() if value is not None} | {"role": _ROLES.get(role, role)}
+    if message["role"] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
+    message["content"], thoughts = _text_and_thoughts(content)
+    if not isinstance(reasoning, str | None):
+        raise DataError(f"a message's reasoning must be text; got {reasoning!r:.80}.")
+    if (reasoning or thoughts).strip():
+        message["reasoning_content"] = reasoning or thoughts
+    if calls and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
+        message["tool_calls"] = [_call(call) for call in _as_list(listed)]
+    if message.get("weight", 1) not in (0, 1):
+        raise DataError(f"a message's 'weight' must be 0 or 1, but is {message['weight']!r}.")
+    return message
+
+
+def _has_content(given: dict[str, Any]) -> bool:
+    """A message that holds its text under another key is refused, rather than read as empty."""
+    names = {str(name).strip().lower() for name in given}
+    return bool(names & {"content", "value"}) or names <= {"role", "from", "name", "tool_call_id", "weight"}
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Removes them all, and gives the first that has a value."""
+    values = [fields.pop(name, None) for name in names]
+    return next((value for value in values if value not in (None, "")), None)
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _text_and_thoughts(content: Any) -> tuple[str, str]:
+    if isinstance(content, str | None):
+        return content or "", ""
+    texts, thoughts = [], []
+    for part in _as_list(content):
+        fields = part if isinstance(part, dict) else {"text": part}
+        kind = fields.get("type", "text")
+        text = fields.get("text", fields.get(str(kind)))
+        if kind not in ("text", "input_text", "output_text", "refusal", *_REASONING) or not isinstance(text, str):
+            raise DataError(f"a message's content must be text or parts of text; got {part!r:.80}. Remove that part.")
+        (thoughts if kind in _REASONING else texts).append(text)
+    return "".join(texts), "".join(thoughts)
+
+
+def _call(given: Any) -> dict[str, Any]:
+    needed = "a tool call must be an object with a 'name' and 'arguments'"
+    call = decoded(given, needed)
+    if isinstance(call, dict) and "function" not in call:
+        call = _as_function(call)
+    function = call["function"] if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise DataError(f"{needed}; got {given!r:.80}.")
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    return call | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _as_function(bare: dict[str, Any]) -> dict[str, Any]:
+    outside = {key: bare[key] for key in bare.keys() & {"id"}}
+    return {"type": "function", **outside, "function": {k: v for k, v in bare.items() if k not in ("id", "type")}}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,73 @@
+"""The sequences of one or more corpora, and the order in which an epoch takes them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, DistributedSampler
+
+from lit_cp.finetune.data.corpus import Corpus
+from lit_cp.transforms.outputs import IGNORED
+
+
+class Sequences(Dataset[dict[str, Tensor]]):
+    """Some rows of each corpus. `padding` more have no labels: they even the data ranks out, and count for nothing."""
+
+    def __init__(self, corpora: Sequence[Corpus], rows: Sequence[np.ndarray], padding: int = 0) -> None:
+        self.corpora, self.rows_of, self.padding = corpora, rows, padding
+        self.rows, self.sizes = np.concatenate(rows), [len(each) for each in rows]
+        self._ends = np.cumsum(self.sizes)
+
+    def __len__(self) -> int:
+        return len(self.rows) + self.padding
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        is_real, index = index < len(self.rows), index % len(self.rows)
+        row = self.corpora[int(self._ends.searchsorted(index, "right"))].rows[int(self.rows[index])]
+        ids, learnt = torch.tensor(row["ids"], dtype=torch.long), torch.tensor(row["learnt"]) & is_real
+        positions = torch.cat([torch.arange(length) for length in row["lengths"]])
+        sequence = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~learnt, IGNORED)}
+        return sequence | ({"rejected": torch.arange(len(ids)) >= int(row["chosen"])} if row["chosen"] else {})
+
+
+def collate(sequences: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """A batch is one row, and needs no padding: restarting positions keep its documents apart."""
+    return {name: torch.cat([sequence[name] for sequence in sequences])[None] for name in sequences[0]}
+
+
+def draws(sequences: Sequences, weights: Sequence[float] | None) -> list[int]:
+    """How many sequences an epoch takes from each corpus, so that its share of the tokens is its weight.
+
+    An epoch has as many tokens as the corpora have together.
+    """
+    if weights is None:
+        return sequences.sizes
+    lengths = [corpus.summary.tokens / corpus.summary.sequences for corpus in sequences.corpora]
+    tokens = sum(size * length for size, length in zip(sequences.sizes, lengths))
+    return [max(round(tokens * weight / math.fsum(weights) / length), 1) for weight, length in zip(weights, lengths)]
+
+
+class MixingSampler(DistributedSampler[int]):
+    """Takes `counts[i]` of corpus i's `sizes[i]` sequences. An epoch goes on in each corpus where the last stopped.
+
+    The order follows from the seed and the epoch alone.
+    """
+
+    def __init__(self, sizes: Sequence[int], counts: Sequence[int], **settings: Any) -> None:
+        super().__init__(range(sum(counts)), **settings)  # type: ignore[arg-type]
+        self._sizes, self._counts = sizes, counts
+
+    def __iter__(self) -> Iterator[int]:
+        taken, progress, first = [], [], 0
+        for index, (size, count) in enumerate(zip(self._sizes, self._counts)):
+            order = np.arange(size)
+            if self.shuffle and count != size:
+                np.random.default_rng([self.seed, index]).shuffle(order)
+            taken.append(first + order[(self.epoch * count + np.arange(count)) % size])
+            progress.append((np.arange(count) + 0.5) / count)
+            first += size
+        interleaved = np.concatenate(taken)[np.concatenate(progress).argsort(kind="stable")]
+        return iter(interleaved[list(super().__iter__())].tolist())

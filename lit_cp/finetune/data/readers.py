@@ -1,0 +1,336 @@
+"""Read one file a record at a time, each with the place that it came from."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+
+from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Example, Fields, Notes, Record, too_long
+
+CHUNK = 1 << 16  # characters that are read at a time
+TABLE_BYTES = 1 << 20  # of Parquet or Arrow that become Python's objects at a time
+TITLE_ROWS = 20  # a table's header is looked for this far down
+
+_COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    **dict.fromkeys((".zst", ".zstd"), partial(pyarrow.input_stream, compression="zstd")),
+}
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*")
+
+
+class Reading(NamedTuple):
+    columns: frozenset[str]  # the names that can be trained on, in lower case: a table's header has one of them
+    notes: Notes
+
+
+def read(path: Path, reading: Reading) -> Iterator[Record | Example]:
+    empty = True
+    try:
+        if path.stat().st_size < 1024 and _LFS_POINTER.fullmatch(path.read_bytes()):
+            raise DataError(f"{path} was never downloaded: it is only a Git LFS pointer. Run `git lfs pull`.")
+        for item in READERS.get(suffix(path), _text)(path, reading):
+            empty = False
+            yield item
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except DataError:
+        raise
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+        raise DataError(f"{path} is broken, or is not what its name says: {error}") from error
+    if empty:
+        raise DataError(f"{path} is empty. Fill it, or leave it out.")
+
+
+def suffix(path: Path) -> str:
+    """The format's, under any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def table_records(name: object, rows: Iterable[Fields]) -> Iterator[Record]:
+    """Arrow gives each object in a column the keys of all the others, as nulls. They are taken out again."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+        is_nested = isinstance(value, list) and value and not isinstance(value[0], int)
+        return [without_nulls(inner) for inner in value] if is_nested else value
+
+    for number, row in enumerate(rows, 1):
+        yield Record(f"{name}, row {number}", {column: without_nulls(value) for column, value in row.items()})
+
+
+def _open(path: Path) -> IO[str]:
+    """Drops a byte-order mark, and reads every kind of line ending as a newline."""
+    opener = _COMPRESSED.get(path.suffix.lower())
+    return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig")
+
+
+def _require_text(path: Path, text: str) -> str:
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
+    return text
+
+
+def _line(stream: IO[str], path: Path, number: int) -> str:
+    line = stream.readline(MOST_CHARACTERS + 1)
+    if len(line) > MOST_CHARACTERS:
+        raise too_long(f"{path}, line {number}")
+    return _require_text(path, line) if number == 1 else line
+
+
+def _text(path: Path, reading: Reading) -> Iterator[Example]:
+    """One document, without blank lines at its ends. Parts end at the end of a word, where tokenizers split anyway."""
+    held, started = "", False
+    blanks: list[str] = []  # kept only if more text follows
+    with _open(path) as stream:
+        while chunk := _require_text(path, stream.read(CHUNK)):
+            if chunk.isspace():
+                blanks.append(chunk)
+                if len(blanks) * CHUNK > MOST_CHARACTERS:
+                    raise too_long(f"{path}, in a run of white space")
+                continue
+            held, blanks = "".join([held, *blanks, chunk]), []
+            held = held if started else re.sub(r"\A\s*\n", "", held)
+            start, stop, started = 0, len(held.rstrip()), True
+            while stop - start > 2 * CHUNK:
+                word_end = re.match(r"(?s).*\w(?=\s)", held[start : start + CHUNK])
+                cut = start + (word_end.end() if word_end else CHUNK)
+                yield Example(held[start:cut], is_last=False)
+                start = cut
+            held = held[start:]
+    if started:
+        yield Example(held.rstrip())
+
+
+def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
+    with _open(path) as stream:
+        for number in count(1):
+            if not (line := _line(stream, path, number)):
+                return
+            if line.isspace():
+                continue
+            place = f"{path}, line {number}"
+            try:
+                value = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte-order marks
+            except (ValueError, RecursionError) as error:
+                advice = "If the file is one list, or its objects take several lines, name it .json."
+                raise DataError(f"{place}, is not one JSON object: {_why(error)}. Mend that line. {advice}") from error
+            del line  # it is as large as the value
+            yield _record(place, value)
+
+
+def _json(path: Path, reading: Reading) -> Iterator[Record]:
+    """A list of objects, or objects one after another. The list is walked here, so that it is never held whole."""
+    with _open(path) as stream:
+        text = _JsonText(stream, path)
+        if not text.take("["):
+            while text.peek():
+                yield text.record()
+            return
+        while not text.take("]"):
+            yield text.record()
+            if not text.take(",") and text.peek() != "]":
+                raise text.broken("a comma or the list's closing bracket is missing")
+        if text.peek():
+            raise text.broken("there is more after the list's closing bracket")
+
+
+class _JsonText:
+    """The part of a JSON file that is being parsed."""
+
+    _VISIBLE, _DECODER = re.compile(r"\S"), json.JSONDecoder()
+
+    def __init__(self, stream: IO[str], path: Path) -> None:
+        self._stream, self._path = stream, path
+        self._held, self._at, self._line, self._records = "", 0, 1, 0
+
+    def peek(self) -> str:
+        """The next character that is not white space; nothing at the end of the file."""
+        while not (found := self._VISIBLE.search(self._held, self._at)):
+            self._move(len(self._held))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._at += 1
+        return is_next
+
+    def record(self) -> Record:
+        self.peek()
+        self._records += 1
+        place = f"{self._path}, line {self._line}, record {self._records}"
+        while True:
+            try:
+                value, stop = self._DECODER.raw_decode(self._held, self._at)
+                break
+            except json.JSONDecodeError as error:
+                why, where = error.msg, error.pos - self._at
+            except (ValueError, RecursionError) as error:
+                raise self.broken(_why(error)) from error
+            may_go_on = why.startswith("Unterminated") or self._at + where > len(self._held) - 16
+            if may_go_on and len(self._held) - self._at > MOST_CHARACTERS:
+                raise too_long(place)
+            if not (may_go_on and self._read_more()):
+                self._move(self._at + where)
+                raise self.broken(why)
+        self._move(stop)
+        if stop > 2 * CHUNK and stop > len(self._held) // 2:  # it is as large as the value
+            self._held, self._at = self._held[stop:], 0
+        return _record(place, value)
+
+    def broken(self, why: str) -> DataError:
+        return DataError(f"{self._path}, line {self._line}, is broken JSON: {why}. Mend it there.")
+
+    def _move(self, to: int) -> None:
+        self._line += self._held.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """As much again as is held, so that a long record is parsed few times."""
+        rest = len(self._held) - self._at
+        more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MOST_CHARACTERS - rest))))
+        self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)
+
+
+def _why(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+
+
+def _record(place: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        advice = " If the file is one list of objects, name it .json." if isinstance(value, list) else ""
+        raise DataError(f'{place}, is a {type(value).__name__}, not an object such as {{"text": "..."}}.{advice}')
+    return Record(place, value)
+
+
+def _table(path: Path, reading: Reading) -> Iterator[Record]:
+    """Every cell stays text: a dataframe reader would turn "007" into 7 and "NA" into nothing."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    separator, titles = _find_header(path, reading.columns)
+    rows = _rows(path, separator)
+    for _ in islice(rows, titles):
+        reading.notes["row(s) above a table's header were left out"] += 1
+    place, header = next(rows, ("", []))
+    for name in header:
+        if name.strip().lower() in reading.columns and header.count(name) > 1:
+            raise DataError(f"{place}, has {header.count(name)} columns named {name!r}. Rename all but one.")
+    for place, row in rows:
+        if len(row) != len(header):
+            raise DataError(
+                f"{place}, has {len(row)} cell(s), but the header {header} has {len(header)}. Put the header first, "
+                f"separate cells with {separator!r}, and quote text that holds one."
+            )
+        if len(row) > 1 and row == header:
+            reading.notes["row(s) that repeat a table's header were left out"] += 1
+        else:
+            yield Record(place, dict(zip(header, row)))
+
+
+def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:
+    """The separator, and the number of rows above the first that names one of `columns`."""
+    separators = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
+    with _open(path) as stream:
+        starts = iter(partial(stream.readline, CHUNK), "")
+        lines = list(islice((line for line in starts if line.strip(f'{separators} "\n')), TITLE_ROWS))
+    split = [{each: next(csv.reader([line], delimiter=each)) for each in separators} for line in lines]
+    for above, ways in enumerate(split):
+        for separator, cells in ways.items():
+            if columns.isdisjoint(cell.strip().lower() for cell in cells):
+                continue
+            filled = [sum(bool(cell.strip()) for cell in row[separator]) for row in split[:above]]
+            if max(filled, default=0) < len(cells) or max(filled) == 1 == above:  # else it is a row of data
+                return separator, above
+    return max(separators, key=lambda each: len(split[0][each]) if split else 0), 0
+
+
+def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Those that are not blank, each with the place where it begins."""
+    advice = "Put a cell that has quotes inside quotes, and double its own; or save the table as JSON Lines."
+    with _open(path) as stream:
+        numbers = count(1)
+        reader = csv.reader(iter(lambda: _line(stream, path, next(numbers)), ""), delimiter=separator, strict=True)
+        while True:
+            first = reader.line_num + 1
+            place = f"{path}, line {first}"
+            try:
+                row = next(reader, None)
+            except csv.Error as error:
+                if "limit" in str(error):
+                    raise too_long(place) from error
+                raise DataError(f"{place}, opens a quote that does not close where a cell ends. {advice}") from error
+            if row is None:
+                return
+            if separator == "\t" and reader.line_num > first and _are_rows_themselves(row, reader.line_num - first):
+                raise DataError(f"{place}, opens a quote that takes in the rows up to line {reader.line_num}. {advice}")
+            if any(cell and not cell.isspace() for cell in row):
+                yield place, row
+
+
+def _are_rows_themselves(row: list[str], breaks: int) -> bool:
+    """Many programs write tab-separated files with no quoting. Then each line of a "quoted" cell is a whole row."""
+    if len(row) == 1 or sum(cell.count("\t") for cell in row) < len(row) - 1:
+        return False
+    return all(line.count("\t") == len(row) - 1 for line in "\t".join(row).split("\n", breaks) if line.strip())
+
+
+def _parquet(path: Path, reading: Reading) -> Iterator[Record]:
+    with pyarrow.parquet.ParquetFile(path, buffer_size=TABLE_BYTES, pre_buffer=False) as file:
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        batches = file.iter_batches(_rows_at_once(row_bytes), use_threads=False)
+        yield from table_records(path, _decoded_rows(file.schema_arrow, batches))
+
+
+def _arrow(path: Path, reading: Reading) -> Iterator[Record]:
+    """Arrow's stream format, which `save_to_disk` writes, or its file format."""
+    with path.open("rb") as stream:
+        is_file = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        reader = pyarrow.ipc.open_file(stream) if is_file else pyarrow.ipc.open_stream(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        yield from table_records(path, _decoded_rows(reader.schema, batches))
+
+
+def _decoded_rows(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Fields]:
+    """`datasets` keeps values of mixed types as JSON text, and notes that in the schema."""
+    features = datasets.Features.from_arrow_schema(schema)
+    for batch in batches:
+        step = _rows_at_once(batch.nbytes // max(len(batch), 1))
+        for start in range(0, len(batch), step):
+            yield from map(features.decode_example, batch.slice(start, step).to_pylist())
+
+
+def _rows_at_once(row_bytes: int) -> int:
+    return min(TABLE_BYTES // (row_bytes + 1) + 1, 64)
+
+
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+READERS: dict[str, Callable[[Path, Reading], Iterator[Record | Example]]] = {
+    **dict.fromkeys(TEXT_SUFFIXES, _text),
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _parquet,
+    ".arrow": _arrow,
+}

@@ -1,0 +1,52 @@
+"""What a corpus holds, and what was left out of it."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+from lit_cp.finetune.data.packing import Piece
+from lit_cp.finetune.data.records import Notes
+
+
+@dataclass
+class Summary:
+    sequences: int = 0
+    tokens: int = 0
+    labelled: int = 0
+    split: int = 0
+    cut: int = 0
+    longest: int = 0
+    highest_token: int = 0
+    pairs: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)  # "dropped" counts examples with nothing to learn
+    lengths: Counter[int] = field(default_factory=Counter)  # documents, by the next power of two
+    stop_tokens: Counter[str] = field(default_factory=Counter)  # documents that learn each as the end of a turn
+    notes: Notes = field(default_factory=Counter)
+    digest: str = ""  # of the records, whatever the place or the format of their files
+
+    def __str__(self) -> str:
+        dropped = self.kinds["dropped"]
+        return (
+            f"{self.kinds.total() - dropped:,} documents, {self.tokens:,} tokens ({self.labelled:,} labelled) "
+            f"in {self.sequences:,} sequences; {self.split:,} split, {self.cut:,} cut, {dropped:,} dropped"
+        ) + (f"; {self.pairs:,} preference pairs" if self.pairs else "")
+
+    def count(self, piece: Piece, seq_len: int, is_kept: bool) -> None:
+        if (length := piece.document_tokens) is None:
+            return
+        self.kinds[piece.kind if is_kept else "dropped"] += 1
+        if length:
+            self.lengths[1 << (length - 1).bit_length()] += 1
+        self.longest = max(self.longest, length)
+        self.split += is_kept and length > seq_len and piece.kind == "text"
+        self.cut += is_kept and length > seq_len and piece.kind != "text"
+
+    def to_json(self) -> str:
+        return json.dumps({name: list(x.items()) if isinstance(x, Counter) else x for name, x in vars(self).items()})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Summary":
+        summary = cls()
+        for name, value in json.loads(text).items():
+            setattr(summary, name, Counter(dict(value)) if isinstance(value, list) else value)
+        return summary

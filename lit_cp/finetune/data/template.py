@@ -1,0 +1,293 @@
+"""A chat template, asked what a server would give the model, and what the model would then generate.
+
+Templates differ in how a turn ends, and in the form in which they want reasoning and a call's arguments. No model is
+named here: each habit is read off a few tiny conversations.
+"""
+
+import json
+import re
+from collections import Counter
+from functools import cache, cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from lit_cp.finetune.data.messages import Chat, Message
+from lit_cp.finetune.data.records import DataError, Notes, decoded
+
+_PLAIN = (
+    "{% if tools %}tools:\n{{ tools | tojson }}{{ eos_token }}\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}:\n"
+    "{% if message.reasoning_content %}<think>\n{{ message.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+_THINK, _THOUGHT = "<think>", "</think>"
+_FIX = "Give --data.chat_template one that does"
+
+# The tiny conversations. Their texts are digits, which no template alters.
+_FIRST, _SECOND = "70421", "70422"
+_QUESTION: Message = {"role": "user", "content": "70420"}
+_ANSWER: Message = {"role": "assistant", "content": _FIRST}
+_CALL = {"type": "function", "id": "call70423", "function": {"name": "f70423", "arguments": {"a": _FIRST}}}
+_RESULT: Message = {"role": "tool", "content": _SECOND, "tool_call_id": _CALL["id"], "name": "f70423"}
+
+
+class Reply(NamedTuple):
+    """What the model generates in one turn."""
+
+    text: str
+    learnt: list[tuple[int, int]]  # character spans; a template's own mark may begin in the prompt, below 0
+    stop: str | None  # its last token, if that is one of the tokenizer's added ones
+    notes: Notes
+
+
+class _CallForm(NamedTuple):
+    arguments_as_text: bool
+    no_content: str | None
+
+
+def plain_template(starts_with_bos: bool) -> str:
+    """For a tokenizer that has no template of its own."""
+    return ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
+
+
+def read_template(given: str) -> str:
+    """`given` is a template, or the path of a file that holds one."""
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise DataError(f"--data.chat_template must be a Jinja template, or a UTF-8 file of one: {error}") from error
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._source, self._variables, self._eos = source, tokenizer.special_tokens_map, tokenizer.eos_token
+        self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
+        added = {*tokenizer.all_special_tokens, *map(str, tokenizer.added_tokens_decoder.values())}
+        self._added = {token for token in added if token.strip()}
+        whole = sorted(self._added | {_THINK, _THOUGHT}, key=len, reverse=True)
+        self._longest, self._unit = len(whole[0]), re.compile("|".join([*map(re.escape, whole), "."]), re.DOTALL)
+        self._writes_role = cache(self._writes_role)  # type: ignore[method-assign]
+        if (answered := self._try(_ANSWER)) and _FIRST not in answered:
+            raise DataError(f"the chat template does not write the assistant's text. {_FIX}.")
+
+    def adapted(self, chat: Chat, notes: Notes) -> Chat:
+        """`chat` in the form that this template reads. One with reasoning is served with thinking switched on."""
+        messages = [self._adapted(message, notes) for message in chat.messages]
+        if chat.settings.get("tools") and "tools" not in self._source:
+            notes[f"chat(s) have tools, which the chat template does not write. {_FIX}"] += 1
+        thinks = any(_reasoning(message) for message in messages if message["role"] == "assistant")
+        return Chat(messages, ({"enable_thinking": True, "thinking": True} if thinks else {}) | chat.settings)
+
+    def whole(self, chat: Chat) -> str:
+        return self._render(chat)[0]
+
+    def prompt(self, history: Chat) -> str:
+        """What a server gives the model, to have it answer."""
+        return self._render(history, add_generation_prompt=True)[0] + self._header
+
+    def reply(self, history: Chat, prompt: str, message: Message) -> Reply:
+        """`prompt` is that of `history`."""
+        whole, marks = self._render(Chat([*history.messages, message], history.settings))
+        if not whole.startswith(prompt):  # the turns before were rewritten, or the prompt opens a thought
+            prompt = self.prompt(Chat([_QUESTION], history.settings))
+            whole, marks = self._render(Chat([_QUESTION, message], history.settings))
+        start = len(prompt) if whole.startswith(prompt) else len(self._shared(prompt, whole))
+        written = whole[start:]
+        text = self._ended(self._with_thought(prompt, written, message), "tool_calls" in message)
+        learnt = [(0, len(text))]
+        if self._has_marks and start == len(prompt) and (written.startswith(text) or text.startswith(written)):
+            learnt = [(first - start, last - start) for first, last in marks if last > start]
+            text = max(text, written[: learnt[-1][1] if learnt else 0], key=len)
+        stop = self._last_token(text[: learnt[-1][1] if learnt else 0])
+        notes = self._losses(text, message)
+        if learnt and stop is None:
+            notes[f"turn(s) teach no special token to stop at, since the chat template ends them with none. {_FIX}"] = 1
+        if "tool_calls" in message and not message["content"] and self._call_form is None:
+            learnt, stop = [], None  # all that is left of it would teach the model to say nothing
+        return Reply(text, learnt, stop, notes)
+
+    def _render(self, chat: Chat, add_generation_prompt: bool = False) -> tuple[str, list[tuple[int, int]]]:
+        wants_marks = self._has_marks and not add_generation_prompt
+        fixed = {"add_generation_prompt": add_generation_prompt, "return_assistant_tokens_mask": wants_marks}
+        try:
+            texts, marks = render_jinja_template(
+                [chat.messages], **self._variables | chat.settings | fixed, chat_template=self._source
+            )
+        except TemplateSyntaxError as error:
+            raise DataError(f"the chat template is not valid Jinja, at its line {error.lineno}: {error}") from error
+        except (TemplateError, TypeError, AttributeError, LookupError, ValueError) as error:
+            raise DataError(
+                f"the model's chat template refuses this conversation: {str(error).rstrip('.')}. Mend the "
+                "conversation, or give --data.chat_template one that takes it."
+            ) from error
+        return texts[0], marks[0] if marks else []
+
+    # From the data's form to the template's
+
+    def _adapted(self, given: Message, notes: Notes) -> Message:
+        message, role = dict(given), given["role"]
+        if role == "developer" and not self._writes_role(role):
+            message["role"] = "system"
+        elif role not in ("system", "user", "assistant") and not self._writes_role(role):
+            notes[f"message(s) have the role {role!r}, which the chat template does not write. {_FIX}"] += 1
+        if role != "assistant":
+            return message
+        content, reasoning = message["content"], message.pop("reasoning_content", "")
+        if self._closer in self._added:
+            content = content.removesuffix(self._closer)
+        if self._writes_reasoning and not reasoning and content.lstrip().startswith(_THINK) and _THOUGHT in content:
+            reasoning, _, content = content.lstrip().removeprefix(_THINK).partition(_THOUGHT)
+            reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
+        if reasoning and not self._writes_reasoning and "think>" in self._source:
+            content = f"{_THINK}\n{reasoning}\n{_THOUGHT}\n\n{content}"
+        elif reasoning:
+            message |= {"reasoning_content": reasoning, "thinking": reasoning}
+        return _in_form(message | {"content": content}, self._call_form or _CallForm(False, ""))
+
+    # From what the template writes to what is generated
+
+    def _with_thought(self, prompt: str, written: str, message: Message) -> str:
+        """Some templates drop the thought even from the last turn, though the model generates it."""
+        reasoning, is_open = _reasoning(message), prompt[-64:].rstrip().endswith(_THINK)
+        was_dropped = reasoning and _THOUGHT not in written.removeprefix(_THINK).lstrip().removeprefix(_THOUGHT)
+        if was_dropped and not self._writes_reasoning and _THOUGHT in (message["content"] or ""):
+            thought = message["content"].partition(_THOUGHT)[0] + _THOUGHT
+            if is_open:
+                thought = thought.lstrip().removeprefix(_THINK).removeprefix(prompt[len(prompt.rstrip()) :])
+            return thought + re.sub(rf"\A({_THINK})?\s*{_THOUGHT}", "", written)
+        return f"\n{_THOUGHT}\n\n{written}" if is_open and _THOUGHT not in written else written
+
+    def _ended(self, written: str, is_call: bool) -> str:
+        """Up to and with the token at which generation stops."""
+        text = written.removesuffix(self._trailer).rstrip()
+        if not self._closer:
+            return text + self._opener_of_next[is_call]
+        last, rest = self._unfinished_call
+        return text + rest if is_call and text.endswith(last) else text
+
+    def _losses(self, text: str, message: Message) -> Notes:
+        notes: Notes = Counter()
+        names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        if lost := sum(max(times - text.count(name), 0) for name, times in names.items()):
+            notes[f"tool call(s) are not learnt, since the chat template does not write them. {_FIX}"] = lost
+        if (reasoning := _reasoning(message)) and reasoning[:40].splitlines()[0].strip() not in text:
+            notes[f"turn(s) lose their reasoning, since the chat template does not write it. {_FIX}"] = 1
+        return notes
+
+    # Habits
+
+    def _try(self, *messages: Message, **settings: Any) -> str:
+        """The conversation that follows a question; nothing, if the template refuses it."""
+        try:
+            return self._render(Chat([_QUESTION, *messages], settings))[0]
+        except DataError:
+            return ""
+
+    @cached_property
+    def _header(self) -> str:
+        """What opens the assistant's turn, in a template that has no generation prompt."""
+        asked, answered = self._try(), self._try(_ANSWER)
+        header = answered[len(asked) :].partition(_FIRST)[0] if answered.startswith(asked) else ""
+        return header if header.strip() and "add_generation_prompt" not in self._source else ""
+
+    @cached_property
+    def _after_answer(self) -> tuple[str, str]:
+        """What follows an answer: at the end of a conversation, and up to the user's next text."""
+        going_on = self._try(_ANSWER, {"role": "user", "content": _SECOND})
+        return self._try(_ANSWER).partition(_FIRST)[2], going_on.partition(_FIRST)[2].partition(_SECOND)[0]
+
+    @cached_property
+    def _closer(self) -> str:
+        """What ends an answer. It leaves out what a template adds only to end the conversation."""
+        shared = self._shared(*self._after_answer)
+        closer = shared if self._added.intersection(self._unit.findall(shared)) else self._after_answer[0]
+        return ("".join(closer.partition(self._eos)[:2]) if self._eos else closer).rstrip()
+
+    @cached_property
+    def _trailer(self) -> str:
+        return self._after_answer[0][len(self._closer) :]
+
+    @cached_property
+    def _opener_of_next(self) -> tuple[str, str]:
+        """Where nothing ends a turn, the model stops by opening the next: after an answer, and after a call."""
+
+        def opener(text: str) -> str | None:
+            first = self._unit.match(text, len(text) - len(text.lstrip()))
+            return text[: first.end()] if first and first.group() in self._added else None
+
+        after_answer, called = opener(self._after_answer[1]) or self._eos or "", self._calls(1).rstrip()
+        answered = self._calls(1, _RESULT)
+        after_call = opener(answered[len(called) :]) if called and answered.startswith(called) else None
+        return after_answer, after_call or after_answer
+
+    @cached_property
+    def _unfinished_call(self) -> tuple[str, str]:
+        """The last token of a lone call, and what follows it where the template ends only a turn of several."""
+        last, several = self._last_token(self._calls(1)) or "", self._calls(2).rstrip()
+        is_unfinished = last and last in several and several.endswith(self._closer) and last not in self._closer
+        return last, several.rpartition(last)[2] if is_unfinished else ""
+
+    @cached_property
+    def _call_form(self) -> _CallForm | None:
+        """The first in which a call is written, with arguments that are neither Python's nor encoded twice."""
+        arguments = {"a": _FIRST}
+        for form in (_CallForm(as_text, empty) for empty in ("", None) for as_text in (False, True)):
+            text = self._try(_in_form({"role": "assistant", "content": "", "tool_calls": [_CALL]}, form))
+            if _FIRST in text and repr(arguments) not in text and json.dumps(json.dumps(arguments)) not in text:
+                return form
+        return None
+
+    @cached_property
+    def _writes_reasoning(self) -> bool:
+        return _SECOND in self._try(_ANSWER | {"reasoning_content": _SECOND, "thinking": _SECOND}, enable_thinking=True)
+
+    def _writes_role(self, role: str) -> bool:
+        if role == "tool":
+            return _SECOND in self._calls(1, _RESULT)
+        try:
+            return _SECOND in self.whole(Chat([{"role": role, "content": _SECOND}, _QUESTION], {}))
+        except DataError:
+            return False
+
+    def _calls(self, number: int, *then: Message) -> str:
+        call = {"role": "assistant", "content": "", "tool_calls": [_CALL] * number}
+        return self._try(_in_form(call, self._call_form or _CallForm(False, "")), *then)
+
+    def _shared(self, one: str, other: str) -> str:
+        """Their common beginning, which never ends inside a token such as <think>."""
+        units = zip(*(map(re.Match.group, self._unit.finditer(text)) for text in (one, other)))
+        return "".join(unit for unit, _ in takewhile(lambda both: both[0] == both[1], units))
+
+    def _last_token(self, text: str) -> str | None:
+        units = self._unit.findall(text.rstrip()[-self._longest :])
+        return units[-1] if units and units[-1] in self._added else None
+
+
+def _reasoning(message: Message) -> str:
+    before, closed, _ = (message["content"] or "").partition(_THOUGHT)
+    return (message.get("reasoning_content") or (before.lstrip().removeprefix(_THINK) if closed else "")).strip()
+
+
+def _in_form(message: Message, form: _CallForm) -> Message:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if not form.arguments_as_text:
+            arguments = decoded(arguments, f"the arguments of a call to {call['function']['name']} must be an object")
+        elif not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    if "tool_calls" not in message:
+        return message
+    calls = [converted(call) for call in message["tool_calls"]]
+    return message | {"tool_calls": calls, "content": message["content"] or form.no_content}

@@ -1,0 +1,251 @@
+"""The built-in DataModule: packed sequences, with documents kept apart."""
+
+import math
+import os
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lit_cp.finetune.data.corpus import APART, Corpus
+from lit_cp.finetune.data.layouts import LAYOUTS, LayoutName
+from lit_cp.finetune.data.mixture import MixingSampler, Sequences, collate, draws
+from lit_cp.finetune.data.records import DataError
+from lit_cp.finetune.data.sources import VALIDATION_SPLITS, Source
+from lit_cp.finetune.data.template import plain_template, read_template
+from lit_cp.finetune.data.tokens import Encoder, digest
+from lit_cp.finetune.pretrained import load_tokenizer
+
+
+class TextData(LightningDataModule):
+    """Text, prompts with completions, chats, tokens or preference pairs.
+
+    Args:
+        path: a file, folder, glob or hub id, or a list of them. An entry may be an object with a path, a weight (its
+            share of the tokens), and its own column, layout, subset and split. By default, Python's reference text.
+        seq_len: the most tokens in a sequence.
+        batch_size: sequences in a batch, on each data-parallel rank.
+        column: the column to train on. By default those of the first layout that a row fills.
+        subset: a hub dataset's configuration.
+        split: the split of a hub dataset, or of a saved one.
+        val_path: data for validation. Without it, a share of the sequences is held out.
+        val_fraction: that share. It is at least one sequence once there are eight, and at most 256 of each source.
+        shuffle: take the training sequences in a new order each epoch.
+        tokenizer: a hub id or folder. `lit-cp fit` uses the model's.
+        trust_remote_code: run tokenizer code that comes with the model.
+        layout: which columns to train on, where a row has those of several layouts.
+        chat_template: a Jinja file, or the template itself, in place of the tokenizer's. The export keeps it.
+        parse_special_tokens: read special tokens that are spelt out in plain text as those tokens.
+        val_subset: the configuration of val_path. By default the training data's, if it is the same dataset.
+        val_split: the split of val_path. By default its validation or test split.
+        revision: a branch, tag or commit of the hub tokenizer.
+    """
+
+    def __init__(
+        self,
+        path: str | list[str | dict[str, Any]] | None = None,
+        seq_len: int = 4096,
+        batch_size: int = 1,
+        column: str | None = None,
+        subset: str | None = None,
+        split: str = "train",
+        val_path: str | None = None,
+        val_fraction: float = 0.02,
+        shuffle: bool = True,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
+        *,
+        layout: LayoutName | None = None,
+        chat_template: str | None = None,
+        parse_special_tokens: bool = False,
+        val_subset: str | None = None,
+        val_split: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= val_fraction < 1 or batch_size < 1:
+            raise ValueError(
+                f"val_fraction must be in [0, 1) and batch_size positive; got {val_fraction} and {batch_size}."
+            )
+        defaults = {"weight": None, "column": column, "layout": layout, "subset": subset, "split": split}
+        self._entries = [_entry(each, defaults) for each in (path if isinstance(path, list | tuple) else [path])]
+        if not self._entries:
+            raise DataError("The data's path is an empty list. Give a file, a folder, a glob or a hub id.")
+        self.sources = [Source(entry["path"], entry["subset"], entry["split"]) for entry in self._entries]
+        self.source = self.sources[0]
+        self.weights = _weights([entry["weight"] for entry in self._entries])
+        self.val_source = _val_source(self.sources, val_path, val_subset, val_split)
+        self.seq_len, self.batch_size, self.column, self.layout = seq_len, batch_size, column, layout
+        self.val_fraction, self.shuffle, self.parse_special_tokens = val_fraction, shuffle, parse_special_tokens
+        self.tokenizer = load_tokenizer(tokenizer, trust_remote_code, revision=revision)
+        self.chat_template = None if chat_template is None else read_template(chat_template)
+        if self.chat_template is not None:
+            self.tokenizer.chat_template = self.chat_template
+
+    @cached_property
+    def corpora(self) -> list[Corpus]:
+        """Built outside any collective, so that a long tokenisation cannot time the other ranks out."""
+        return [self._build(source, e["column"], e["layout"]) for source, e in zip(self.sources, self._entries)]
+
+    @property
+    def corpus(self) -> Corpus:
+        """The first source's."""
+        return self.corpora[0]
+
+    @cached_property
+    def val_corpus(self) -> Corpus | None:
+        return self.val_source and self._build(self.val_source, self.column, self.layout)
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the training data is preference pairs, which the built-in text never is."""
+        return self.source.path is not None and bool(self.corpus.summary.pairs)
+
+    @cached_property
+    def splits(self) -> tuple[Sequences, Sequences]:
+        """For training and for validation."""
+        every = [*self.corpora, *filter(None, [self.val_corpus])]
+        if unlike := [other for other in every if bool(other.summary.pairs) != self.has_pairs]:
+            raise DataError(f"Of {self.source} and {unlike[0].source}, only one holds preference pairs. {APART}")
+        held_out = self._validation.rows_of if self.val_corpus is None else [[]] * len(self.corpora)
+        rows = [np.delete(np.arange(len(corpus.rows)), held) for corpus, held in zip(self.corpora, held_out)]
+        return Sequences(self.corpora, rows), self._validation
+
+    def describe(self) -> str:
+        """Each source with what it gives and what is left out of it."""
+        training, validation = self.splits
+        counts, lines = draws(training, self.weights), []
+        for corpus, count, size, weight in zip(self.corpora, counts, training.sizes, self.weights or counts):
+            lines.append(f"data: {corpus.describe()}")
+            if self.weights:
+                lines.append(f"  weight {weight:g}: an epoch takes {count:,} sequences from its {size:,}")
+        if self.val_corpus is not None:
+            lines.append(f"validation: {self.val_corpus.describe()}")
+        return "\n".join([*lines, f"{sum(counts):,} to train on and {len(validation):,} to validate"])
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        sequences = self.splits[0]
+        order = self._data_ranks() | {"shuffle": self.shuffle, "seed": _seed()}
+        sampler = MixingSampler(sequences.sizes, draws(sequences, self.weights), **order)
+        return StatefulDataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate)
+
+    def val_dataloader(self) -> Any:
+        held_out, ranks = self._validation, self._data_ranks()
+        sequences = Sequences(held_out.corpora, held_out.rows_of, padding=-len(held_out) % ranks["num_replicas"])
+        sampler: Any = DistributedSampler(sequences, **ranks, shuffle=False)
+        return DataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate) if len(sequences) else []
+
+    def state_dict(self) -> dict[str, Any]:
+        stops = {token for corpus in self.corpora for token in corpus.summary.stop_tokens}
+        return {
+            "summary": self._summary,
+            "fingerprint": self._fingerprint,
+            "stop_tokens": sorted(self.tokenizer.convert_tokens_to_ids(list(stops))),
+            "chat_template": self.chat_template,
+            "tokenizer_files": self._tokenizer_files,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A checkpoint with no fingerprint is compared by its counts of documents, tokens and sequences."""
+        saved = state_dict.get("summary", self._summary)
+        if saved.partition(";")[0] != self._summary.partition(";")[0]:
+            rank_zero_warn(
+                f"The checkpoint was trained on other data ({saved}), so its place in the epoch means nothing here. "
+                "To start on new data, export it and pass the folder as --model.name."
+            )
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.parse_special_tokens)
+
+    def _build(self, source: Source, column: str | None, layout: LayoutName | None) -> Corpus:
+        corpus = Corpus(source, self._encoder, self.seq_len, column, layout)
+        for warning in corpus.warnings():
+            rank_zero_warn(warning)
+        return corpus
+
+    @cached_property
+    def _validation(self) -> Sequences:
+        if self.val_corpus is not None:
+            return Sequences([self.val_corpus], [np.arange(len(self.val_corpus.rows))])
+        sizes = [len(corpus.rows) for corpus in self.corpora]
+        counts = [min(max(int(size * self.val_fraction), size >= 8 and self.val_fraction > 0), 256) for size in sizes]
+        held_out = [np.random.default_rng(0).choice(n, int(count), replace=False) for n, count in zip(sizes, counts)]
+        return Sequences(self.corpora, held_out)
+
+    @property
+    def _summary(self) -> str:
+        return " + ".join(str(corpus.summary) for corpus in self.corpora)
+
+    @property
+    def _fingerprint(self) -> dict[str, Any]:
+        """All that decides the training sequences and their order. The data may move, so its paths are not in it."""
+        has_chats = any(corpus.summary.kinds["chat"] for corpus in self.corpora)
+        return {
+            "content": [corpus.summary.digest for corpus in self.corpora],
+            **{name: [entry[name] for entry in self._entries] for name in ("weight", "column", "layout")},
+            "seq_len": self.seq_len,
+            "batch_size": self.batch_size,
+            "val_fraction": self.val_fraction if self.val_source is None else 0,
+            "shuffle": self.shuffle,
+            "seed": _seed() if self.shuffle else None,
+            "tokenizer": self._encoder.digest,
+            "chat_template": digest(self.tokenizer.chat_template) if has_chats else None,
+            "parse_special_tokens": self.parse_special_tokens,
+        }
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """A checkpoint carries its tokenizer, so that an export needs nothing else."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            if any(corpus.summary.kinds["chat"] for corpus in self.corpora) and not self.tokenizer.chat_template:
+                Path(folder, "chat_template.jinja").write_text(plain_template(bool(self._encoder.start)))
+            return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+    def _data_ranks(self) -> dict[str, Any]:
+        return (self.trainer and self.trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
+
+
+def _seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def _entry(given: Any, defaults: dict[str, Any]) -> dict[str, Any]:
+    fields = given if isinstance(given, dict) else {"path": given}
+    has_path = given is None or isinstance(fields.get("path"), str | os.PathLike)
+    if not has_path or not fields.keys() <= {"path", *defaults}:
+        raise DataError(f"A source is a path, or an object with a path and any of {list(defaults)}; got {given!r}.")
+    entry = defaults | fields | {"path": None if given is None else os.fspath(fields["path"])}
+    if entry["layout"] not in (None, *LAYOUTS) or (entry["layout"] and entry["column"]):
+        raise DataError(
+            f"Give a column, or a layout out of {list(LAYOUTS)}, and not both; got column={entry['column']!r} and "
+            f"layout={entry['layout']!r}."
+        )
+    return entry
+
+
+def _weights(given: list[Any]) -> list[float] | None:
+    if all(weight is None for weight in given):
+        return None
+    if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in given):
+        raise DataError(f"Give every source a weight above 0, or give none a weight; got {given}.")
+    return given
+
+
+def _val_source(trained: list[Source], path: str | None, subset: str | None, split: str | None) -> Source | None:
+    """Unless it is named, a split that is trained on is never taken."""
+    if not path:
+        if subset or split:
+            raise DataError("val_subset and val_split are those of val_path. Give --data.val_path too.")
+        return None
+    same = [source for source in trained if source.path == os.fspath(path)]
+    subset = subset or next((source.subset for source in same), None)
+    used = {source.split for source in same if source.subset == subset}
+    return Source(os.fspath(path), subset, split or tuple(s for s in (*VALIDATION_SPLITS, "train") if s not in used))

@@ -1,0 +1,146 @@
+"""Tokenise examples in parts of bounded size, with the tokens that the whole text would give."""
+
+import hashlib
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import groupby, pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from transformers import BatchEncoding, PreTrainedTokenizerBase
+
+from lit_cp.finetune.data.records import Example, Notes, Tokens
+
+PART = 1 << 16  # characters
+BATCH = 1 << 18
+LEAD = 64  # characters before a part that are tokenised with it, since the start of a text is tokenised differently
+
+T = TypeVar("T")
+
+
+class _Part(NamedTuple):
+    example: Example
+    start: int
+    stop: int
+
+
+class Encoder:
+    """With `parse_special_tokens`, a special token that is spelt out in plain text is read as that token."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, parse_special_tokens: bool = False) -> None:
+        self.tokenizer, self.parse_special_tokens = tokenizer, parse_special_tokens
+        plain, with_specials = (tokenizer("a", add_special_tokens=add).input_ids for add in (False, True))
+        self.start: list[int] = with_specials[: with_specials.index(plain[0])] if plain else []
+        self.end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        self.digest = digest((rules, self.start, self.end))
+        special = {*tokenizer.all_special_tokens, *(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)}
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self._ids = lru_cache(1024)(lambda text, kind: self._encode([text], kind).input_ids[0])
+
+    def tokens(self, examples: Iterable[Example | Tokens], notes: Notes) -> Iterator[Tokens]:
+        """Each document in one or more stretches. A text or a completion begins and ends with the tokenizer's own."""
+        is_first, is_learnt = True, False
+        for kind, alike in groupby(examples, lambda example: isinstance(example, Example) and example.kind):
+            if not kind:
+                yield from alike  # type: ignore[misc]
+                continue
+            parts = (part for example in alike for part in self._parts(example, notes))  # type: ignore[arg-type]
+            for part, ids, learnt in self._encoded(parts, kind):
+                is_last = part.example.is_last and part.stop == len(part.example.text)
+                is_learnt = kind == "text" or (is_learnt and not is_first) or bool(learnt.any())
+                is_framed = kind != "chat" and bool(part.example.text)
+                start = self.start if is_framed and is_first and ids[: len(self.start)] != self.start else []
+                end = self.end if is_framed and is_last and ids[-1:] != self.end else []
+                learnt = np.concatenate([np.full(len(start), kind == "text"), learnt, np.full(len(end), is_learnt)])
+                yield Tokens(np.array(start + ids + end, np.int32), learnt, kind, is_last)
+                is_first = is_last
+
+    def fits(self, prompt: str, seq_len: int) -> bool:
+        """False only if `prompt` is sure to fill a sequence. One that is not far too long is not tokenised to see."""
+        if len(prompt) <= 4 * seq_len:
+            return True
+        for start in range(0, len(prompt), PART):
+            seq_len -= len(self._encode([prompt[start : start + PART]], "chat").input_ids[0]) - 8  # of a cut
+            if seq_len < 0:
+                break
+        return seq_len >= 0
+
+    def _parts(self, example: Example, notes: Notes) -> Iterator[_Part]:
+        """A served prompt is tokenised alone, so in a chat no token reaches from it into the reply."""
+        text = example.text
+        if example.kind == "text" and not self.parse_special_tokens and self._special.search(text):
+            note = "special token(s) are spelt out in plain text, and stay text. To make them tokens, set "
+            notes[note + "--data.parse_special_tokens true"] += sum(1 for _ in self._special.finditer(text))
+        replies = [start for start, _ in example.learnt if start] if example.kind == "chat" else []
+        for start, stop in pairwise([0, *replies, len(text)]):
+            while stop - start > 2 * PART:
+                cut = self._cut(example, start + PART)
+                yield _Part(example, start, cut)
+                start = cut
+            yield _Part(example, start, stop)
+
+    def _cut(self, example: Example, near: int) -> int:
+        """A place at which one token ends and the next begins: a word's end, if there is one."""
+        text = example.text
+        word_end = re.compile(r"\w(?= )").search(text, near, near + PART // 2)
+        first = word_end.end() if word_end else near
+        for cut in range(first, first + min(LEAD, PART // 2)):
+            left, both = (self._ids(text[max(cut - LEAD, 0) : stop], example.kind) for stop in (cut, cut + LEAD))
+            if both[: len(left)] == left:
+                return cut
+        return first
+
+    def _encoded(self, parts: Iterable[_Part], kind: str) -> Iterator[tuple[_Part, list[int], np.ndarray]]:
+        for batch in batches(parts, lambda part: part.stop - part.start + LEAD, BATCH):
+            texts = [part.example.text[max(part.start - LEAD, 0) : part.stop] for part in batch]
+            encoded = self._encode(texts, kind)
+            for index, part in enumerate(batch):
+                yield part, *self._without_lead(part, encoded, index)
+
+    def _without_lead(self, part: _Part, encoded: BatchEncoding, index: int) -> tuple[list[int], np.ndarray]:
+        """Where a token joins the lead to the part, the part is tokenised again after a newline, or after nothing."""
+        (text, kind, spans, *_), start, stop = part
+        for attempt, lead in enumerate((text[max(start - LEAD, 0) : start], "\n", "")):
+            if attempt:
+                encoded, index = self._encode([lead + text[start:stop]], kind), 0
+            ids, before = encoded["input_ids"][index], self._ids(lead, kind) if lead else []
+            if ids[: len(before)] == before:
+                break
+        ids = ids[len(before) :]
+        if kind == "text":
+            return ids, np.ones(len(ids), bool)
+        starts, stops = np.array(encoded["offset_mapping"][index][len(before) :], int).reshape(-1, 2).T
+        learnt, shift = np.zeros(len(ids), bool), start - len(lead)
+        near = slice(bisect_right(spans, start, key=lambda span: span[1]), bisect_left(spans, (stop, 0)))
+        for first, last in spans[near]:
+            learnt[stops.searchsorted(first - shift, "right") : starts.searchsorted(last - shift)] = True
+        return ids, learnt
+
+    def _encode(self, texts: list[str], kind: str) -> BatchEncoding:
+        return self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            split_special_tokens=kind == "text" and not self.parse_special_tokens,
+            return_offsets_mapping=kind != "text",
+            return_attention_mask=False,
+            verbose=False,
+        )
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,0 +1,25 @@
+"""Whether a model can read the data: its vocabulary, and its positions."""
+
+from collections.abc import Sequence
+
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from transformers import PreTrainedConfig
+
+from lit_cp.finetune.data.corpus import Corpus
+
+
+def check_limits(config: PreTrainedConfig, corpora: Sequence[Corpus], seq_len: int) -> None:
+    config = config.get_text_config()
+    for corpus in corpora:
+        if corpus.summary.highest_token >= (vocabulary := getattr(config, "vocab_size", None) or 2**31):
+            raise ValueError(
+                f"{corpus.source} has the token {corpus.summary.highest_token:,}, but the model embeds only "
+                f"{vocabulary:,}. Give the model the tokenizer that it was made with, or resize its embeddings."
+            )
+    positions = getattr(config, "max_position_embeddings", None) or seq_len
+    if min(seq_len, max(corpus.summary.longest for corpus in corpora)) <= positions:
+        return
+    problem = f"Documents reach more than the model's {positions:,} positions"
+    if not getattr(config, "rope_parameters", None):
+        raise ValueError(f"{problem}, and it has no rotary embeddings to extend. Set --data.seq_len {positions}.")
+    rank_zero_warn(f"{problem}. To extend its context, set model.overrides as in configs/extend.yaml.")
