@@ -113,7 +113,7 @@ def build(arguments: list[str], description: str | None) -> FitCLI:
             "default_root_dir": "runs/lit-cp",
             "gradient_clip_val": 1.0,
             "log_every_n_steps": 1,
-            "num_sanity_val_steps": 0,
+            "num_sanity_val_steps": -1,  # the loss before training, for loss.png
             "enable_model_summary": False,
         },
     )
