@@ -18,9 +18,9 @@ def main(arguments: list[str]) -> None:
     if len(validation) and trainer.limit_val_batches and getattr(model, "validated_at", None) != trainer.global_step:
         trainer.validate(model, datamodule=data, verbose=False)
     if "val_loss" in trainer.callback_metrics:
-        initial = model.initial_metrics.get("initial_val_loss")
-        before = "" if initial is None else f" (before training: {initial:.4f})"
-        trainer.print(f"validation loss: {trainer.callback_metrics['val_loss']:.4f}{before}")
+        trainer.print(f"validation loss: {trainer.callback_metrics['val_loss']:.4f}")
+        if model.initial_metrics:
+            trainer.print(f"before training: {model.initial_metrics['initial_val_loss']:.4f}")
     if trainer.is_global_zero and cli.metrics.rows():
         print(f"metrics: {cli.metrics.path} and {plot(cli.metrics)}")
     callback = trainer.checkpoint_callback

@@ -40,7 +40,9 @@ def main(arguments: list[str]) -> None:
         print("\n     tokens  documents")
         for limit, count in sorted(summary.lengths.items()):
             print(f"{f'<= {limit:,}':>11}  {count:9,}  {'#' * -(-40 * count // max(summary.lengths.values()))}")
-        print(f"\nThe first document begins, with what is not learnt in [brackets]:\n{_preview(corpus, data.tokenizer)}")
+        print(
+            f"\nThe first document begins, with what is not learnt in [brackets]:\n{_preview(corpus, data.tokenizer)}"
+        )
 
 
 def _preview(corpus: "Corpus", tokenizer: "PreTrainedTokenizerBase") -> str:

@@ -5,14 +5,15 @@ the earlier turns, as by dropping their reasoning, it begins a document of its o
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
 from lit_cp.finetune.data.messages import Chat, Message
 from lit_cp.finetune.data.records import NOTHING, DataError, Example, Notes
-from lit_cp.finetune.data.template import ChatTemplate
+from lit_cp.finetune.data.room import Room
+from lit_cp.finetune.data.template import THOUGHT, ChatTemplate
 
 RECENT = 12  # messages in a history before it is shortened
 
@@ -23,30 +24,32 @@ class _Document(NamedTuple):
     notes: Notes
 
 
-def chat_examples(chat: Chat, template: ChatTemplate, fits: Callable[[str], bool], notes: Notes) -> Iterator[Example]:
-    """`fits` says whether a prompt may leave room in a sequence."""
-    chat = template.adapted(chat, notes)
+def chat_examples(chat: Chat, template: ChatTemplate, room: Room, notes: Notes) -> Iterator[Example]:
+    chat = template.adapted(Chat([_clipped(message, room) for message in chat.messages], chat.settings), notes)
     turns = deque(_learnt_turns(chat, template, notes))
     if not turns:
         yield NOTHING
-    is_first = True
     while turns:
         prompt = template.prompt(_before(chat, turns[0]))
-        if not is_first and not fits(prompt):
-            notes["turn(s) are not learnt, since their prompts fill a sequence. Raise --data.seq_len"] += _skip(
-                chat, turns
-            )
+        if not room.fits(prompt):
+            skipped = _skip(chat, turns)
+            notes["turn(s) are not learnt, since their prompts fill a sequence. Raise --data.seq_len"] += skipped
             yield NOTHING
             continue
-        document = _document(chat, turns, prompt, template, shorten=True)
-        document = document or _document(chat, turns, prompt, template, shorten=False)
+        document = _document(chat, turns, prompt, template, room, shorten=True)
+        document = document or _document(chat, turns, prompt, template, room, shorten=False)
         assert document is not None
         del prompt
         for _ in range(document.turns):
             turns.popleft()
         notes.update(document.notes)
         yield document.example if turns else _with_ending(document.example, chat, template)
-        is_first = False
+
+
+def _clipped(message: Message, room: Room) -> Message:
+    """A thought and its answer are clipped apart, since a template may drop the thought."""
+    texts = {name: message[name].split(THOUGHT, 1) for name in ("content", "reasoning_content") if name in message}
+    return message | {name: THOUGHT.join(map(room.clipped, parts)) for name, parts in texts.items()}
 
 
 def _learnt_turns(chat: Chat, template: ChatTemplate, notes: Notes) -> Iterator[int]:
@@ -65,7 +68,9 @@ def _learnt_turns(chat: Chat, template: ChatTemplate, notes: Notes) -> Iterator[
         yield index
 
 
-def _document(chat: Chat, turns: deque[int], prompt: str, template: ChatTemplate, shorten: bool) -> _Document | None:
+def _document(
+    chat: Chat, turns: deque[int], prompt: str, template: ChatTemplate, room: Room, shorten: bool
+) -> _Document | None:
     """As many of `turns` as one document holds. `prompt` is the first one's.
 
     To render the whole history for each turn takes quadratic time. With `shorten` only its opening and its last
@@ -87,7 +92,7 @@ def _document(chat: Chat, turns: deque[int], prompt: str, template: ChatTemplate
         stops |= {reply.stop} if reply.stop else set()
         notes.update(reply.notes)
         last, length = turn, start + len(reply.text)
-        if turn == turns[-1]:
+        if turn == turns[-1] or room.is_overrun(texts, length):
             break
         if shorten and len(history.messages) > RECENT:
             with suppress(DataError):

@@ -13,10 +13,10 @@ from datasets.exceptions import DatasetGenerationError
 from lit_cp.finetune.data.layouts import LayoutName, Layouts
 from lit_cp.finetune.data.packing import Piece, pieces, rows
 from lit_cp.finetune.data.readers import Reading
-from lit_cp.finetune.data.records import NOTHING, DataError, Example, Pair, Record, Tokens
+from lit_cp.finetune.data.records import NOTHING, DataError, Example, Fields, Pair, Record, Tokens
 from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.summary import Summary
-from lit_cp.finetune.data.tokens import Encoder, digest
+from lit_cp.finetune.data.tokens import PART, Encoder, digest
 
 CACHE_VERSION = 2  # raise it when the same input would be packed differently
 APART = "They have different losses: train on one kind and then on the other."
@@ -37,7 +37,12 @@ class Corpus:
     """
 
     def __init__(
-        self, source: Source, encoder: Encoder, seq_len: int, column: str | None = None, layout: LayoutName | None = None
+        self,
+        source: Source,
+        encoder: Encoder,
+        seq_len: int,
+        column: str | None = None,
+        layout: LayoutName | None = None,
     ) -> None:
         if seq_len < 2:
             raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
@@ -60,8 +65,10 @@ class Corpus:
         files, by_reason = self.source.files, dict[str, list[str]]()
         for path, reason in sorted(files.left_out.items()):
             by_reason.setdefault(reason, []).append(path.name + "/" * path.is_dir())
-        counts = f" ({len(files.read):,} file(s) read, {len(files.left_out):,} left out)"
-        lines = [f"{self.source}{counts if len(files.read) > 1 or files.left_out else ''}: {self.summary}"]
+        part = self.summary.hub_part
+        if len(files.read) > 1 or files.left_out:
+            part = f"{len(files.read):,} file(s) read, {len(files.left_out):,} left out"
+        lines = [f"{self.source}{f' ({part})' if part else ''}: {self.summary}"]
         for reason, names in by_reason.items():
             more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
             lines.append(f"  left out, as {reason}: {', '.join(names[:5])}{more}")
@@ -95,7 +102,7 @@ class _Builder:
                 f"no assistant turn, or every prompt fills seq_len={self._seq_len}. Mend the data, or raise "
                 "--data.seq_len." + "".join(f" {count:,} {note}." for note, count in summary.notes.items())
             )
-        summary.digest = self._contents.hexdigest()[:32]
+        summary.digest, summary.hub_part = self._contents.hexdigest()[:32], self._source.hub_part()
         yield held | {"summary": summary.to_json()}
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -111,7 +118,7 @@ class _Builder:
         for item in self._source.items(Reading(self._layouts.columns, self._summary.notes)):
             place = item.place if isinstance(item, Record) else f"{self._source}, in a text file"
             try:
-                self._digest(item.fields if isinstance(item, Record) else [item.text, item.is_last])
+                self._digest(item.fields if isinstance(item, Record) else {"text": item.text, "is_last": item.is_last})
                 for example in self._layouts.examples(item) if isinstance(item, Record) else [item]:
                     if example is NOTHING:
                         self._summary.kinds["dropped"] += 1
@@ -123,8 +130,12 @@ class _Builder:
             except RecursionError as error:
                 raise DataError(f"{place}, is nested too deeply. Flatten it.") from error
 
-    def _digest(self, value: object) -> None:
-        self._contents.update(json.dumps(value, default=lambda other: type(other).__name__).encode())
+    def _digest(self, fields: Fields) -> None:
+        for name, value in fields.items():
+            text = value if isinstance(value, str) else json.dumps(value, default=lambda other: type(other).__name__)
+            self._contents.update(f"{name!r} {len(text)} ".encode())
+            for start in range(0, len(text), PART):
+                self._contents.update(text[start : start + PART].encode(errors="surrogatepass"))
 
     def _pieces(self, examples: Iterable[Example | Tokens]) -> Iterator[Piece]:
         def noting_stops(example: Example | Tokens) -> Example | Tokens:
@@ -135,7 +146,9 @@ class _Builder:
 
     def _keep(self, piece: Piece) -> bool:
         """A piece's first token is never predicted. One token that ends a split document is kept all the same."""
-        is_kept = bool(piece.learnt[1:].any()) or (piece.kind == "text" and (piece.document_tokens or 0) > self._seq_len)
+        is_kept = bool(piece.learnt[1:].any()) or (
+            piece.kind == "text" and (piece.document_tokens or 0) > self._seq_len
+        )
         self._summary.count(piece, self._seq_len, is_kept)
         return is_kept
 

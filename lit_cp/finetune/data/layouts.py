@@ -23,6 +23,7 @@ from lit_cp.finetune.data.records import (
     decoded,
     too_long,
 )
+from lit_cp.finetune.data.room import Room
 from lit_cp.finetune.data.template import ChatTemplate, plain_template
 from lit_cp.finetune.data.tokens import Encoder
 from lit_cp.transforms.outputs import IGNORED
@@ -70,7 +71,7 @@ class Layouts:
         self._layouts = {name: each for name, each in LAYOUTS.items() if layout in (None, name)}
         self._plain = None if self._tokenizer.chat_template else plain_template(bool(encoder.start))
         self._template = cache(partial(ChatTemplate, tokenizer=self._tokenizer))
-        self._fits, self._vocabulary = partial(encoder.fits, seq_len=seq_len), len(self._tokenizer)
+        self._room, self._vocabulary = Room(encoder, seq_len), len(self._tokenizer)
 
     @property
     def columns(self) -> frozenset[str]:
@@ -123,7 +124,12 @@ class Layouts:
     def _completion(self, row: _Row) -> Iterator[Example]:
         if isinstance(row["prompt"], list) or isinstance(row["completion"], list):
             return self._chat(row, unlearnt(row.messages("prompt", "user")) + row.messages("completion", "assistant"))
-        return iter([_completed(row.text("prompt"), row.text("completion"))])
+        return iter([self._completed(row.text("prompt"), row.text("completion"))])
+
+    def _completed(self, prompt: str, completion: str) -> Example:
+        prompt = self._room.clipped(prompt)
+        whole = prompt + self._room.clipped(completion)
+        return _checked(Example(whole, "completion", ((len(prompt), len(whole)),) if completion else ()))
 
     def _alpaca(self, row: _Row) -> Iterator[Example]:
         return self._chat(row, [*_instruction(row), {"role": "assistant", "content": row.text("output")}])
@@ -138,8 +144,8 @@ class Layouts:
         is_text = asked in ("prompt", "question") and all(isinstance(row[n], str | None) for n in (asked, *names))
         if is_text and not row["instruction"] and not row["system"]:
             prompt, texts = row.text(asked), [row.text(name) for name in names]
-            shared = 0 if prompt else len(os.path.commonprefix(texts).rstrip(" "))
-            chosen, rejected = ([_completed(prompt + text[:shared], text[shared:])] for text in texts)
+            shared = 0 if prompt else len(os.path.commonprefix(texts).rstrip(" "))  # noqa: RUF071
+            chosen, rejected = ([self._completed(prompt + text[:shared], text[shared:])] for text in texts)
         else:
             answers = [row.messages(name, "assistant") for name in names]
             shared = len(list(takewhile(lambda both: both[0] == both[1], zip(*(each[:-1] for each in answers)))))
@@ -177,7 +183,7 @@ class Layouts:
         if tools := tools_of(row["tools"] or row["functions"]):
             settings = settings | {"tools": tools}
         template = self._template(self._plain or self._tokenizer.get_chat_template(None, tools or None))
-        return map(_checked, chat_examples(Chat(messages, settings), template, self._fits, self._notes))
+        return map(_checked, chat_examples(Chat(messages, settings), template, self._room, self._notes))
 
 
 class _Layout(NamedTuple):
@@ -195,11 +201,6 @@ LAYOUTS: dict[str, _Layout] = {
     "tokens": _Layout(("input_ids",), Layouts._tokens),
 }
 _MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-
-
-def _completed(prompt: str, completion: str) -> Example:
-    whole = prompt + completion
-    return _checked(Example(whole, "completion", ((len(prompt), len(whole)),) if completion else ()))
 
 
 def _checked(example: Example) -> Example:

@@ -12,8 +12,10 @@ from torch.utils.data import Dataset, DistributedSampler
 from lit_cp.finetune.data.corpus import Corpus
 from lit_cp.transforms.outputs import IGNORED
 
+Batch = dict[str, Tensor]
 
-class Sequences(Dataset[dict[str, Tensor]]):
+
+class Sequences(Dataset[Batch]):
     """Some rows of each corpus. `padding` more have no labels: they even the data ranks out, and count for nothing."""
 
     def __init__(self, corpora: Sequence[Corpus], rows: Sequence[np.ndarray], padding: int = 0) -> None:
@@ -24,7 +26,7 @@ class Sequences(Dataset[dict[str, Tensor]]):
     def __len__(self) -> int:
         return len(self.rows) + self.padding
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> Batch:
         is_real, index = index < len(self.rows), index % len(self.rows)
         row = self.corpora[int(self._ends.searchsorted(index, "right"))].rows[int(self.rows[index])]
         ids, learnt = torch.tensor(row["ids"], dtype=torch.long), torch.tensor(row["learnt"]) & is_real
@@ -33,7 +35,7 @@ class Sequences(Dataset[dict[str, Tensor]]):
         return sequence | ({"rejected": torch.arange(len(ids)) >= int(row["chosen"])} if row["chosen"] else {})
 
 
-def collate(sequences: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+def collate(sequences: list[Batch]) -> Batch:
     """A batch is one row, and needs no padding: restarting positions keep its documents apart."""
     return {name: torch.cat([sequence[name] for sequence in sequences])[None] for name in sequences[0]}
 

@@ -30,6 +30,7 @@ _COMPRESSED: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     **dict.fromkeys((".zst", ".zstd"), partial(pyarrow.input_stream, compression="zstd")),
 }
+_WIDE = re.compile("[\U00010000-\U0010ffff]+")
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*")
 
 
@@ -86,11 +87,22 @@ def _require_text(path: Path, text: str) -> str:
     return text
 
 
-def _line(stream: IO[str], path: Path, number: int) -> str:
-    line = stream.readline(MOST_CHARACTERS + 1)
-    if len(line) > MOST_CHARACTERS:
-        raise too_long(f"{path}, line {number}")
-    return _require_text(path, line) if number == 1 else line
+def _line(stream: IO[str], path: Path, number: int, convert: Callable[[str], str] = str) -> str:
+    """`convert` is applied to each part of a long line."""
+    parts = [stream.readline(CHUNK)]
+    if number == 1:
+        _require_text(path, parts[0])
+    while parts[-1] and not parts[-1].endswith("\n"):
+        if (len(parts) - 1) * CHUNK > MOST_CHARACTERS:
+            raise too_long(f"{path}, line {number}")
+        parts.append(stream.readline(CHUNK))
+        parts[-2] = convert(parts[-2])
+    return "".join([*parts[:-1], convert(parts[-1])]) if len(parts) > 1 else parts[0]
+
+
+def _narrowed(json_text: str) -> str:
+    """The same JSON with escapes for emoji, one of which makes Python hold a whole text at four bytes a character."""
+    return json_text if json_text.isascii() else _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], json_text)
 
 
 def _text(path: Path, reading: Reading) -> Iterator[Example]:
@@ -120,7 +132,7 @@ def _text(path: Path, reading: Reading) -> Iterator[Example]:
 def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
     with _open(path) as stream:
         for number in count(1):
-            if not (line := _line(stream, path, number)):
+            if not (line := _line(stream, path, number, _narrowed)):
                 return
             if line.isspace():
                 continue
@@ -128,8 +140,10 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
             try:
                 value = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte-order marks
             except (ValueError, RecursionError) as error:
-                advice = "If the file is one list, or its objects take several lines, name it .json."
-                raise DataError(f"{place}, is not one JSON object: {_why(error)}. Mend that line. {advice}") from error
+                advice = "Mend that line"
+                if line.strip().startswith("[") or line.strip() == "{":
+                    advice += " or, if the file is one list or its objects take several lines, name it .json"
+                raise DataError(f"{place}, is not one JSON object: {_why(error)}. {advice}.") from error
             del line  # it is as large as the value
             yield _record(place, value)
 
@@ -207,7 +221,7 @@ class _JsonText:
         """As much again as is held, so that a long record is parsed few times."""
         rest = len(self._held) - self._at
         more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MOST_CHARACTERS - rest))))
-        self._held, self._at = self._held[self._at :] + more, 0
+        self._held, self._at = self._held[self._at :] + _narrowed(more), 0
         return bool(more)
 
 

@@ -4,17 +4,16 @@ import glob
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import datasets
 
 from lit_cp.finetune.data.readers import READERS, TEXT_SUFFIXES, Reading, read, suffix, table_records
-from lit_cp.finetune.data.records import DataError, Example, Record
-
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
+from lit_cp.finetune.data.records import DataError, Example, Fields, Record
 
 _CARDS = {"readme", "license", "licence", "changelog", "notice"}
 _METADATA = {"dataset_info.json", "dataset_infos.json"}
@@ -79,13 +78,21 @@ class Source:
             for path in self.files.read:
                 yield from read(path, reading)
         else:
-            yield from self._from_hub()
+            split, rows = self._hub
+            yield from table_records(f"{self.path}, split {split}", rows)
+
+    def hub_part(self) -> str:
+        """The subset and the split that are read from the hub; nothing, for other sources."""
+        if self.path is None or self.files.read:
+            return ""
+        return (f"subset {self.subset}, " if self.subset else "") + f"split {self._hub[0]}"
 
     @property
     def _splits(self) -> tuple[str, ...]:
         return (self.split,) if isinstance(self.split, str) else self.split
 
-    def _from_hub(self) -> Iterator[Record]:
+    @cached_property
+    def _hub(self) -> tuple[str, Iterable[Fields]]:
         for split in self._splits:
             try:
                 rows = datasets.load_dataset(self.path, self.subset, split=split, streaming=True)
@@ -96,7 +103,7 @@ class Source:
                     f"{self.path} is no file or folder, and the hub did not give it either: {error}. Check the id, "
                     "and the subset and split (for validation, --data.val_subset and --data.val_split)."
                 ) from error
-            return table_records(f"{self.path}, split {split}", rows)
+            return split, rows
         raise AssertionError("a source has at least one split")
 
     def _walk(self, folders: list[Path]) -> Files:
@@ -141,7 +148,7 @@ class Source:
         return {e: "" if e.name in kept else "metadata" if e.suffix == ".json" else reason for e in entries}
 
 
-def _listed(path: Path, key: str) -> list:
+def _listed(path: Path, key: str) -> list[Any]:
     try:
         return json.loads(path.read_bytes())[key]
     except (ValueError, KeyError, TypeError) as error:

@@ -22,6 +22,7 @@ class Summary:
     lengths: Counter[int] = field(default_factory=Counter)  # documents, by the next power of two
     stop_tokens: Counter[str] = field(default_factory=Counter)  # documents that learn each as the end of a turn
     notes: Notes = field(default_factory=Counter)
+    hub_part: str = ""
     digest: str = ""  # of the records, whatever the place or the format of their files
 
     def __str__(self) -> str:

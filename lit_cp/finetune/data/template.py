@@ -28,7 +28,7 @@ _PLAIN = (
     "{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-_THINK, _THOUGHT = "<think>", "</think>"
+THINK, THOUGHT = "<think>", "</think>"
 _FIX = "Give --data.chat_template one that does"
 
 # The tiny conversations. Their texts are digits, which no template alters.
@@ -74,9 +74,9 @@ class ChatTemplate:
         self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         added = {*tokenizer.all_special_tokens, *map(str, tokenizer.added_tokens_decoder.values())}
         self._added = {token for token in added if token.strip()}
-        whole = sorted(self._added | {_THINK, _THOUGHT}, key=len, reverse=True)
+        whole = sorted(self._added | {THINK, THOUGHT}, key=len, reverse=True)
         self._longest, self._unit = len(whole[0]), re.compile("|".join([*map(re.escape, whole), "."]), re.DOTALL)
-        self._writes_role = cache(self._writes_role)  # type: ignore[method-assign]
+        self._writes_role = cache(self._try_role)
         if (answered := self._try(_ANSWER)) and _FIRST not in answered:
             raise DataError(f"the chat template does not write the assistant's text. {_FIX}.")
 
@@ -99,7 +99,9 @@ class ChatTemplate:
         """`prompt` is that of `history`."""
         whole, marks = self._render(Chat([*history.messages, message], history.settings))
         if not whole.startswith(prompt):  # the turns before were rewritten, or the prompt opens a thought
-            prompt = self.prompt(Chat([_QUESTION], history.settings))
+            was_open, prompt = _opens_thought(prompt), self.prompt(Chat([_QUESTION], history.settings))
+            if _opens_thought(prompt) and not was_open:
+                prompt = prompt.rpartition(THINK)[0]
             whole, marks = self._render(Chat([_QUESTION, message], history.settings))
         start = len(prompt) if whole.startswith(prompt) else len(self._shared(prompt, whole))
         written = whole[start:]
@@ -145,11 +147,11 @@ class ChatTemplate:
         content, reasoning = message["content"], message.pop("reasoning_content", "")
         if self._closer in self._added:
             content = content.removesuffix(self._closer)
-        if self._writes_reasoning and not reasoning and content.lstrip().startswith(_THINK) and _THOUGHT in content:
-            reasoning, _, content = content.lstrip().removeprefix(_THINK).partition(_THOUGHT)
+        if self._writes_reasoning and not reasoning and content.lstrip().startswith(THINK) and THOUGHT in content:
+            reasoning, _, content = content.lstrip().removeprefix(THINK).partition(THOUGHT)
             reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
         if reasoning and not self._writes_reasoning and "think>" in self._source:
-            content = f"{_THINK}\n{reasoning}\n{_THOUGHT}\n\n{content}"
+            content = f"{THINK}\n{reasoning}\n{THOUGHT}\n\n{content}"
         elif reasoning:
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
         return _in_form(message | {"content": content}, self._call_form or _CallForm(False, ""))
@@ -158,14 +160,14 @@ class ChatTemplate:
 
     def _with_thought(self, prompt: str, written: str, message: Message) -> str:
         """Some templates drop the thought even from the last turn, though the model generates it."""
-        reasoning, is_open = _reasoning(message), prompt[-64:].rstrip().endswith(_THINK)
-        was_dropped = reasoning and _THOUGHT not in written.removeprefix(_THINK).lstrip().removeprefix(_THOUGHT)
-        if was_dropped and not self._writes_reasoning and _THOUGHT in (message["content"] or ""):
-            thought = message["content"].partition(_THOUGHT)[0] + _THOUGHT
+        reasoning, is_open = _reasoning(message), _opens_thought(prompt)
+        was_dropped = reasoning and THOUGHT not in written.removeprefix(THINK).lstrip().removeprefix(THOUGHT)
+        if was_dropped and not self._writes_reasoning and THOUGHT in (message["content"] or ""):
+            thought = message["content"].partition(THOUGHT)[0] + THOUGHT
             if is_open:
-                thought = thought.lstrip().removeprefix(_THINK).removeprefix(prompt[len(prompt.rstrip()) :])
-            return thought + re.sub(rf"\A({_THINK})?\s*{_THOUGHT}", "", written)
-        return f"\n{_THOUGHT}\n\n{written}" if is_open and _THOUGHT not in written else written
+                thought = thought.lstrip().removeprefix(THINK).removeprefix(prompt[len(prompt.rstrip()) :])
+            return thought + re.sub(rf"\A({THINK})?\s*{THOUGHT}", "", written)
+        return f"\n{THOUGHT}\n\n{written}" if is_open and THOUGHT not in written else written
 
     def _ended(self, written: str, is_call: bool) -> str:
         """Up to and with the token at which generation stops."""
@@ -251,7 +253,7 @@ class ChatTemplate:
     def _writes_reasoning(self) -> bool:
         return _SECOND in self._try(_ANSWER | {"reasoning_content": _SECOND, "thinking": _SECOND}, enable_thinking=True)
 
-    def _writes_role(self, role: str) -> bool:
+    def _try_role(self, role: str) -> bool:
         if role == "tool":
             return _SECOND in self._calls(1, _RESULT)
         try:
@@ -273,9 +275,13 @@ class ChatTemplate:
         return units[-1] if units and units[-1] in self._added else None
 
 
+def _opens_thought(prompt: str) -> bool:
+    return prompt[-64:].rstrip().endswith(THINK)
+
+
 def _reasoning(message: Message) -> str:
-    before, closed, _ = (message["content"] or "").partition(_THOUGHT)
-    return (message.get("reasoning_content") or (before.lstrip().removeprefix(_THINK) if closed else "")).strip()
+    before, closed, _ = (message["content"] or "").partition(THOUGHT)
+    return (message.get("reasoning_content") or (before.lstrip().removeprefix(THINK) if closed else "")).strip()
 
 
 def _in_form(message: Message, form: _CallForm) -> Message:

@@ -1,6 +1,5 @@
 """The built-in DataModule: packed sequences, with documents kept apart."""
 
-import math
 import os
 import tempfile
 from functools import cached_property
@@ -14,10 +13,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_cp.finetune.data.corpus import APART, Corpus
-from lit_cp.finetune.data.layouts import LAYOUTS, LayoutName
-from lit_cp.finetune.data.mixture import MixingSampler, Sequences, collate, draws
+from lit_cp.finetune.data.entries import Entry, entries_of, validation_source, weights_of
+from lit_cp.finetune.data.layouts import LayoutName
+from lit_cp.finetune.data.mixture import Batch, MixingSampler, Sequences, collate, draws
 from lit_cp.finetune.data.records import DataError
-from lit_cp.finetune.data.sources import VALIDATION_SPLITS, Source
+from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.template import plain_template, read_template
 from lit_cp.finetune.data.tokens import Encoder, digest
 from lit_cp.finetune.pretrained import load_tokenizer
@@ -73,14 +73,10 @@ class TextData(LightningDataModule):
             raise ValueError(
                 f"val_fraction must be in [0, 1) and batch_size positive; got {val_fraction} and {batch_size}."
             )
-        defaults = {"weight": None, "column": column, "layout": layout, "subset": subset, "split": split}
-        self._entries = [_entry(each, defaults) for each in (path if isinstance(path, list | tuple) else [path])]
-        if not self._entries:
-            raise DataError("The data's path is an empty list. Give a file, a folder, a glob or a hub id.")
-        self.sources = [Source(entry["path"], entry["subset"], entry["split"]) for entry in self._entries]
-        self.source = self.sources[0]
-        self.weights = _weights([entry["weight"] for entry in self._entries])
-        self.val_source = _val_source(self.sources, val_path, val_subset, val_split)
+        self._entries = entries_of(path, Entry(None, None, column, layout, subset, split))
+        self.sources = [Source(entry.path, entry.subset, entry.split) for entry in self._entries]
+        self.source, self.weights = self.sources[0], weights_of(self._entries)
+        self.val_source = validation_source(self.sources, val_path, val_subset, val_split)
         self.seq_len, self.batch_size, self.column, self.layout = seq_len, batch_size, column, layout
         self.val_fraction, self.shuffle, self.parse_special_tokens = val_fraction, shuffle, parse_special_tokens
         self.tokenizer = load_tokenizer(tokenizer, trust_remote_code, revision=revision)
@@ -91,7 +87,7 @@ class TextData(LightningDataModule):
     @cached_property
     def corpora(self) -> list[Corpus]:
         """Built outside any collective, so that a long tokenisation cannot time the other ranks out."""
-        return [self._build(source, e["column"], e["layout"]) for source, e in zip(self.sources, self._entries)]
+        return [self._build(source, e.column, e.layout) for source, e in zip(self.sources, self._entries)]
 
     @property
     def corpus(self) -> Corpus:
@@ -129,16 +125,16 @@ class TextData(LightningDataModule):
             lines.append(f"validation: {self.val_corpus.describe()}")
         return "\n".join([*lines, f"{sum(counts):,} to train on and {len(validation):,} to validate"])
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def train_dataloader(self) -> DataLoader[Batch]:
         sequences = self.splits[0]
         order = self._data_ranks() | {"shuffle": self.shuffle, "seed": _seed()}
         sampler = MixingSampler(sequences.sizes, draws(sequences, self.weights), **order)
         return StatefulDataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate)
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
         held_out, ranks = self._validation, self._data_ranks()
         sequences = Sequences(held_out.corpora, held_out.rows_of, padding=-len(held_out) % ranks["num_replicas"])
-        sampler: Any = DistributedSampler(sequences, **ranks, shuffle=False)
+        sampler = DistributedSampler[int](sequences, **ranks, shuffle=False)
         return DataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate) if len(sequences) else []
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,7 +148,7 @@ class TextData(LightningDataModule):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A checkpoint with no fingerprint is compared by its counts of documents, tokens and sequences."""
+        """Compares the counts of documents, tokens and sequences, which checkpoints of every version hold."""
         saved = state_dict.get("summary", self._summary)
         if saved.partition(";")[0] != self._summary.partition(";")[0]:
             rank_zero_warn(
@@ -189,7 +185,7 @@ class TextData(LightningDataModule):
         has_chats = any(corpus.summary.kinds["chat"] for corpus in self.corpora)
         return {
             "content": [corpus.summary.digest for corpus in self.corpora],
-            **{name: [entry[name] for entry in self._entries] for name in ("weight", "column", "layout")},
+            **{name: [getattr(entry, name) for entry in self._entries] for name in ("weight", "column", "layout")},
             "seq_len": self.seq_len,
             "batch_size": self.batch_size,
             "val_fraction": self.val_fraction if self.val_source is None else 0,
@@ -215,37 +211,3 @@ class TextData(LightningDataModule):
 
 def _seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
-
-
-def _entry(given: Any, defaults: dict[str, Any]) -> dict[str, Any]:
-    fields = given if isinstance(given, dict) else {"path": given}
-    has_path = given is None or isinstance(fields.get("path"), str | os.PathLike)
-    if not has_path or not fields.keys() <= {"path", *defaults}:
-        raise DataError(f"A source is a path, or an object with a path and any of {list(defaults)}; got {given!r}.")
-    entry = defaults | fields | {"path": None if given is None else os.fspath(fields["path"])}
-    if entry["layout"] not in (None, *LAYOUTS) or (entry["layout"] and entry["column"]):
-        raise DataError(
-            f"Give a column, or a layout out of {list(LAYOUTS)}, and not both; got column={entry['column']!r} and "
-            f"layout={entry['layout']!r}."
-        )
-    return entry
-
-
-def _weights(given: list[Any]) -> list[float] | None:
-    if all(weight is None for weight in given):
-        return None
-    if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in given):
-        raise DataError(f"Give every source a weight above 0, or give none a weight; got {given}.")
-    return given
-
-
-def _val_source(trained: list[Source], path: str | None, subset: str | None, split: str | None) -> Source | None:
-    """Unless it is named, a split that is trained on is never taken."""
-    if not path:
-        if subset or split:
-            raise DataError("val_subset and val_split are those of val_path. Give --data.val_path too.")
-        return None
-    same = [source for source in trained if source.path == os.fspath(path)]
-    subset = subset or next((source.subset for source in same), None)
-    used = {source.split for source in same if source.subset == subset}
-    return Source(os.fspath(path), subset, split or tuple(s for s in (*VALIDATION_SPLITS, "train") if s not in used))

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby, pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from transformers import BatchEncoding, PreTrainedTokenizerBase
@@ -36,18 +36,21 @@ class Encoder:
         self.end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         self.digest = digest((rules, self.start, self.end))
-        special = {*tokenizer.all_special_tokens, *(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)}
+        special = {
+            *tokenizer.all_special_tokens,
+            *(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special),
+        }
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self._ids = lru_cache(1024)(lambda text, kind: self._encode([text], kind).input_ids[0])
 
     def tokens(self, examples: Iterable[Example | Tokens], notes: Notes) -> Iterator[Tokens]:
         """Each document in one or more stretches. A text or a completion begins and ends with the tokenizer's own."""
         is_first, is_learnt = True, False
-        for kind, alike in groupby(examples, lambda example: isinstance(example, Example) and example.kind):
-            if not kind:
-                yield from alike  # type: ignore[misc]
+        for kind, alike in groupby(examples, lambda example: example.kind if isinstance(example, Example) else None):
+            if kind is None:
+                yield from cast(Iterator[Tokens], alike)
                 continue
-            parts = (part for example in alike for part in self._parts(example, notes))  # type: ignore[arg-type]
+            parts = (part for example in cast(Iterator[Example], alike) for part in self._parts(example, notes))
             for part, ids, learnt in self._encoded(parts, kind):
                 is_last = part.example.is_last and part.stop == len(part.example.text)
                 is_learnt = kind == "text" or (is_learnt and not is_first) or bool(learnt.any())
@@ -58,15 +61,8 @@ class Encoder:
                 yield Tokens(np.array(start + ids + end, np.int32), learnt, kind, is_last)
                 is_first = is_last
 
-    def fits(self, prompt: str, seq_len: int) -> bool:
-        """False only if `prompt` is sure to fill a sequence. One that is not far too long is not tokenised to see."""
-        if len(prompt) <= 4 * seq_len:
-            return True
-        for start in range(0, len(prompt), PART):
-            seq_len -= len(self._encode([prompt[start : start + PART]], "chat").input_ids[0]) - 8  # of a cut
-            if seq_len < 0:
-                break
-        return seq_len >= 0
+    def count(self, text: str) -> int:
+        return len(self._encode([text], "chat").input_ids[0])
 
     def _parts(self, example: Example, notes: Notes) -> Iterator[_Part]:
         """A served prompt is tokenised alone, so in a chat no token reaches from it into the reply."""

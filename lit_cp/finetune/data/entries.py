@@ -1,0 +1,72 @@
+"""Check what `path` and `val_path` say: which sources, with which weights and columns."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lit_cp.finetune.data.layouts import LAYOUTS, LayoutName
+from lit_cp.finetune.data.records import DataError, Fields
+from lit_cp.finetune.data.sources import Source
+
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
+
+
+class Entry(NamedTuple):
+    path: str | None
+    weight: float | None
+    column: str | None
+    layout: LayoutName | None
+    subset: str | None
+    split: str
+
+
+def entries_of(path: str | Sequence[str | Fields] | None, defaults: Entry) -> list[Entry]:
+    if path is None:
+        return [_checked(defaults)]
+    entries = [_entry(each, defaults) for each in (path if isinstance(path, list | tuple) else [path])]
+    if not entries:
+        raise DataError("The data's path is an empty list. Give a file, a folder, a glob or a hub id.")
+    return entries
+
+
+def weights_of(entries: list[Entry]) -> list[float] | None:
+    given = [entry.weight for entry in entries]
+    if all(weight is None for weight in given):
+        return None
+    weights = [weight for weight in given if isinstance(weight, int | float) and 0 < weight < math.inf]
+    if len(weights) < len(given):
+        raise DataError(f"Give every source a weight above 0, or give none a weight; got {given}.")
+    return weights
+
+
+def validation_source(trained: list[Source], path: str | None, subset: str | None, split: str | None) -> Source | None:
+    """Unless it is named, a split that is trained on is never taken."""
+    if not path:
+        if subset or split:
+            raise DataError("val_subset and val_split are those of val_path. Give --data.val_path too.")
+        return None
+    same = [source for source in trained if source.path == os.fspath(path)]
+    subset = subset or next((source.subset for source in same), None)
+    used = {source.split for source in same if source.subset == subset}
+    unused = tuple(name for name in (*VALIDATION_SPLITS, "train") if name not in used)
+    return Source(os.fspath(path), subset, split or unused)
+
+
+def _entry(given: object, defaults: Entry) -> Entry:
+    fields = given if isinstance(given, dict) else {"path": given}
+    names_are_text = all(isinstance(fields.get(name), str | None) for name in ("column", "layout", "subset", "split"))
+    if not (isinstance(fields.get("path"), str | os.PathLike) and fields.keys() <= {*Entry._fields} and names_are_text):
+        raise DataError(f"A source is a path, or an object with a path and any of {Entry._fields[1:]}; got {given!r}.")
+    if fields.keys() & {"column", "layout"}:  # either takes the place of both defaults
+        defaults = defaults._replace(column=None, layout=None)
+    return _checked(defaults._replace(**fields)._replace(path=os.fspath(fields["path"])))
+
+
+def _checked(entry: Entry) -> Entry:
+    if entry.layout not in (None, *LAYOUTS) or (entry.layout and entry.column):
+        raise DataError(
+            f"Give a column, or a layout out of {list(LAYOUTS)}, and not both; got column={entry.column!r} and "
+            f"layout={entry.layout!r}."
+        )
+    return entry
