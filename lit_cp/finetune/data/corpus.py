@@ -131,11 +131,12 @@ class _Builder:
                 raise DataError(f"{place}, is nested too deeply. Flatten it.") from error
 
     def _digest(self, fields: Fields) -> None:
+        """A long text or list is taken in parts, so that it is never copied whole."""
         for name, value in fields.items():
-            text = value if isinstance(value, str) else json.dumps(value, default=lambda other: type(other).__name__)
-            self._contents.update(f"{name!r} {len(text)} ".encode())
-            for start in range(0, len(text), PART):
-                self._contents.update(text[start : start + PART].encode(errors="surrogatepass"))
+            whole = value if isinstance(value, str | list) else [value]
+            for start in range(0, len(whole) + 1, PART):
+                part = json.dumps([name, whole[start : start + PART]], default=lambda other: type(other).__name__)
+                self._contents.update(part.encode())
 
     def _pieces(self, examples: Iterable[Example | Tokens]) -> Iterator[Piece]:
         def noting_stops(example: Example | Tokens) -> Example | Tokens:

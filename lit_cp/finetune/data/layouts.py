@@ -25,7 +25,7 @@ from lit_cp.finetune.data.records import (
 )
 from lit_cp.finetune.data.room import Room
 from lit_cp.finetune.data.template import ChatTemplate, plain_template
-from lit_cp.finetune.data.tokens import Encoder
+from lit_cp.finetune.data.tokens import PART, Encoder
 from lit_cp.transforms.outputs import IGNORED
 
 LayoutName = Literal["messages", "completion", "text", "pairs", "sharegpt", "alpaca", "tokens"]
@@ -157,8 +157,10 @@ class Layouts:
             chosen, rejected = (list(self._chat(row, messages)) for messages in chats)
         yield Pair(chosen, rejected)
 
-    def _tokens(self, row: _Row, name: str = "input_ids") -> Iterator[Tokens]:
+    def _tokens(self, row: _Row, name: str = "input_ids") -> Iterator[Example | Tokens]:
         ids = _integers(row, name)
+        if not len(ids):
+            yield NOTHING
         given = {n: _integers(row, n, len(ids)) for n in ("labels", "attention_mask", *_MASKS) if row[n] is not None}
         real, labels = given.get("attention_mask", np.ones(len(ids), bool)) != 0, given.get("labels", ids)
         if not ((ids >= 0) & (ids < self._vocabulary))[real].all():
@@ -171,8 +173,10 @@ class Layouts:
             raise DataError(f"each of 'labels' must be {IGNORED} or the token at its own place. Do not shift them.")
         for mask in given.keys() & _MASKS:
             learnt &= given[mask] != 0
-        learnt = learnt[real]
-        yield Tokens(ids[real], learnt, "text" if learnt[1:].all() else "completion")
+        kind = "text" if learnt[real][1:].all() else "completion"
+        for start in range(0, len(ids), PART):
+            part = slice(start, start + PART)
+            yield Tokens(ids[part][real[part]], learnt[part][real[part]], kind, is_last=part.stop >= len(ids))
 
     def _chat(self, row: _Row, messages: list[Message]) -> Iterator[Example]:
         if isinstance(row["system"], str) and not any(message["role"] == "system" for message in messages):

@@ -240,7 +240,7 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
     """Every cell stays text: a dataframe reader would turn "007" into 7 and "NA" into nothing."""
     csv.field_size_limit(MOST_CHARACTERS)
     separator, titles = _find_header(path, reading.columns)
-    rows = _rows(path, separator)
+    rows = _rows(path, separator, reading.notes)
     for _ in islice(rows, titles):
         reading.notes["row(s) above a table's header were left out"] += 1
     place, header = next(rows, ("", []))
@@ -276,7 +276,7 @@ def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:
     return max(separators, key=lambda each: len(split[0][each]) if split else 0), 0
 
 
-def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
+def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[str]]]:
     """Those that are not blank, each with the place where it begins."""
     advice = "Put a cell that has quotes inside quotes, and double its own; or save the table as JSON Lines."
     with _open(path) as stream:
@@ -293,17 +293,23 @@ def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
                 raise DataError(f"{place}, opens a quote that does not close where a cell ends. {advice}") from error
             if row is None:
                 return
-            if separator == "\t" and reader.line_num > first and _are_rows_themselves(row, reader.line_num - first):
-                raise DataError(f"{place}, opens a quote that takes in the rows up to line {reader.line_num}. {advice}")
+            if reader.line_num > first and _are_rows_themselves(row, separator):
+                if separator == "\t":  # many programs write these with no quoting
+                    last = reader.line_num
+                    raise DataError(f"{place}, opens a quote that takes in the rows up to line {last}. {advice}")
+                if reader.line_num > first + 1:
+                    notes["quoted cell(s) take in lines that look like rows of their own. Look for a stray quote"] += 1
             if any(cell and not cell.isspace() for cell in row):
                 yield place, row
 
 
-def _are_rows_themselves(row: list[str], breaks: int) -> bool:
-    """Many programs write tab-separated files with no quoting. Then each line of a "quoted" cell is a whole row."""
-    if len(row) == 1 or sum(cell.count("\t") for cell in row) < len(row) - 1:
+def _are_rows_themselves(row: list[str], separator: str) -> bool:
+    """Whether each line of a quoted cell is a whole row. Doubled quotes, and indented lines, show that none is."""
+    joined = separator.join(row)
+    if len(row) == 1 or joined.count(separator) < 2 * (len(row) - 1) or '"' in joined:
         return False
-    return all(line.count("\t") == len(row) - 1 for line in "\t".join(row).split("\n", breaks) if line.strip())
+    lines = [line for line in joined.split("\n") if line.strip()]
+    return all(line.count(separator) == len(row) - 1 and not line.startswith(separator) for line in lines)
 
 
 def _parquet(path: Path, reading: Reading) -> Iterator[Record]:

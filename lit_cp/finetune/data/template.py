@@ -213,7 +213,9 @@ class ChatTemplate:
         """What ends an answer. It leaves out what a template adds only to end the conversation."""
         shared = self._shared(*self._after_answer)
         closer = shared if self._added.intersection(self._unit.findall(shared)) else self._after_answer[0]
-        return ("".join(closer.partition(self._eos)[:2]) if self._eos else closer).rstrip()
+        closer = "".join(closer.partition(self._eos)[:2]) if self._eos else closer
+        ends = [unit.end() for unit in self._unit.finditer(closer) if unit.group() in self._added]
+        return closer[: ends[-1]] if ends else closer.rstrip()
 
     @cached_property
     def _trailer(self) -> str:
