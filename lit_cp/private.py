@@ -54,6 +54,13 @@ def has_no_storage(x: object) -> bool:
     return isinstance(x, FakeTensor)
 
 
+def set_element(nested: dict[str, Any], path: tuple[Any, ...], value: Any) -> None:
+    """As distributed checkpoints nest their values: numbers in `path` make lists, and names dicts."""
+    from torch.distributed.checkpoint import _traverse
+
+    _traverse.set_element(nested, path, value)
+
+
 # Modules
 
 

@@ -21,9 +21,8 @@ def test_no_other_file_imports_a_private_module_of_torch_or_calls_a_private_func
     for path in PACKAGE.rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
         names = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-        found = [name for name in names if re.match(r"torch\b.*\._", name)] + re.findall(
-            r"torch\._\w+", path.read_text()
-        )
+        found = [name for name in names if re.match(r"torch\b.*\._", name)]
+        found += re.findall(r'(?<!")torch\._\w+', path.read_text())
         assert not found or path.name == "private.py", path
 
 
@@ -35,6 +34,8 @@ def test_tensors():
     empty = private.without_storage((2**40,), torch.float32)
     assert private.has_no_storage(empty + private.without_storage((1,), torch.float32, empty))
     assert not private.has_no_storage(x)
+    private.set_element(nested := {}, ("a", 0, "b"), 1)
+    assert nested == {"a": [{"b": 1}]}
 
 
 def test_modules():

@@ -1,6 +1,5 @@
 """The flags and config keys of `lit-cp fit`, their defaults, and the Trainer that they describe."""
 
-import inspect
 import os
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -18,6 +17,8 @@ from lit_cp.plan.degrees import require_size
 from lit_cp.strategy import private
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
+
+_MIXED = (None, "bf16", "bf16-mixed")  # ways to ask for bf16-mixed on GPUs
 
 
 class RunCheckpoint(ModelCheckpoint):
@@ -84,8 +85,15 @@ class FitCLI(LightningCLI):
         )
         parser.link_arguments("model.name", "data.tokenizer")
         parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
-        if "revision" in inspect.signature(TextData).parameters:
-            parser.link_arguments("model.revision", "data.revision")
+        parser.link_arguments("model.revision", "data.revision")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """`gather_bf16` is a default only under bf16-mixed on GPUs, and what is a default must be known to parse."""
+        super().parse_arguments(parser, args)
+        trainer = self.config.trainer
+        if torch.cuda.is_available() and (trainer.accelerator == "cpu" or trainer.precision not in _MIXED):
+            parser.set_defaults({"trainer.strategy": _strategy(gather_bf16=False)})
+            super().parse_arguments(parser, args)
 
     def before_instantiate_classes(self) -> None:
         """Defaults that depend on other settings."""
@@ -126,6 +134,11 @@ class FitCLI(LightningCLI):
         return super()._instantiate_trainer(config, [Announcement(), *callbacks])
 
 
+def _strategy(gather_bf16: bool) -> dict[str, Any]:
+    options = {"activation_checkpointing": "auto", "gather_bf16": gather_bf16}
+    return {"class_path": "lit_cp.ContextParallelStrategy", "init_args": options}
+
+
 def _under_srun() -> bool:
     return "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
 
@@ -154,7 +167,7 @@ def _build(arguments: list[str], description: str | None) -> FitCLI:
         parser_class=Parser,
         parser_kwargs={"prog": "lit-cp fit", "description": description},
         trainer_defaults={
-            "strategy": {"class_path": "lit_cp.ContextParallelStrategy"},
+            "strategy": _strategy(gather_bf16=torch.cuda.is_available()),
             "num_nodes": int(nodes or 1),
             "default_root_dir": "runs/lit-cp",
             "gradient_clip_val": 1.0,

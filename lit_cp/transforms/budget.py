@@ -67,6 +67,7 @@ class Budget:
         self._together, self._say = together, say
         self._costs: dict[tuple[object, ...], tuple[int, Cost]] = {}  # with the size of the input that was measured
         self._last, self._said = len(stack), -1
+        self._plan: list[Keep] = []
 
     def enter(self, index: int, call: Call) -> bool:
         """Note that this layer is about to run. Returns whether the pass is so large that it needs tiles."""

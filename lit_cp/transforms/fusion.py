@@ -64,7 +64,7 @@ class Fusion:
         units = [block.module]
         if tiled or block.experts or has_foreign_hooks(block.module):
             units = [part for part in parts if not has_foreign_hooks(part)]
-        keys = {unit: (block.kind, type(unit)) for unit in units}
+        keys: dict[nn.Module, Any] = {unit: (block.kind, type(unit)) for unit in units}
         case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype)
         if case not in self._verdicts:
             self._try(case, call, keys, run)

@@ -50,7 +50,8 @@ def test_layers_are_described_by_their_parts():
         "attention",
     ]
     assert {mixer.kind for mixer in describe(tiny("mamba")).mixers} == {"scan"}
-    assert [block.module for block in plain.describe(own := Own()).blocks] == list(own.blocks)
+    own = Own()
+    assert [block.module for block in plain.describe(own).blocks] == list(own.blocks)
 
 
 def test_a_vision_tower_is_told_from_the_decoder():

@@ -80,7 +80,7 @@ def fit_and_count(make, data, memory):
     return weights(module), [runs[index] for index in range(len(runs))], printed.getvalue()
 
 
-@pytest.mark.parametrize(("memory", "recomputed"), [(None, {0}), (1e-3, {1, 2, 3, 4, 5}), (0, {6})])
+@pytest.mark.parametrize(("memory", "recomputed"), [(None, {0}), (5e-4, {1, 2, 3, 4, 5}), (0, {6})])
 def test_only_the_first_layers_are_recomputed_and_the_choice_is_said_once(memory, recomputed):
     make, data = module_of("gemma2", num_hidden_layers=6, sliding_window=9), samples(form="packed")
     found, runs, printed = zip(*ranks.run(2, fit_and_count, make, data, memory))
@@ -108,7 +108,6 @@ def test_measuring_a_layer_leaves_no_mark_on_dropout():
 
 
 def with_less_room_on_one_rank():
-
     with mock.patch("lit_cp.transforms.room.free_bytes", return_value=0 if dist.get_rank() else 1e12):
         return fit_and_count(Module, samples(), None)
 

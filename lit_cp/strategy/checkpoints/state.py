@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from lit_cp.comm.agreement import failing_together, host_group
+from lit_cp.private import set_element, tree_map_only
 from lit_cp.strategy.checkpoints import writing
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.checkpoints.manifest import FORMAT, Checkpoint, CheckpointError
