@@ -9,7 +9,8 @@ from lit_cp.strategy import signals as _signals
 if _TYPE_CHECKING:
     from lit_cp.comm.collectives import all_to_all, all_to_all_async
     from lit_cp.context.attention import attention, keep_attention
-    from lit_cp.context.group import ContextParallelGroup, Layout
+    from lit_cp.context.group import ContextParallelGroup
+    from lit_cp.context.layout import Layout
     from lit_cp.context.ulysses import ulysses
     from lit_cp.strategy.fabric import FabricContextParallelStrategy
     from lit_cp.strategy.trainer import ContextParallelStrategy
@@ -33,7 +34,7 @@ _MODULES = {
     "ContextParallelGroup": "context.group",
     "ContextParallelStrategy": "strategy.trainer",
     "FabricContextParallelStrategy": "strategy.fabric",
-    "Layout": "context.group",
+    "Layout": "context.layout",
     "all_to_all": "comm.collectives",
     "all_to_all_async": "comm.collectives",
     "attention": "context.attention",

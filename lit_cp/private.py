@@ -4,9 +4,10 @@ The aten attention operators are the exception: each lives in its kernel's file.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+# FlexAttention's operators, whose lse is in base 2
+flex_forward, flex_backward = torch.ops.higher_order.flex_attention, torch.ops.higher_order.flex_attention_backward
 
 # Tensors
 
@@ -81,12 +85,22 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """Of an NCCL group."""
-    return group._get_backend(torch.device("cuda")).options._timeout
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return next((x._timeout for x in options if x is not None), dist.constants.default_pg_timeout)
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    if timeout != timeout_of(group) and dist.get_backend(group) != "fake":
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def group_named(name: str) -> dist.ProcessGroup | None:
+    return next((group for group, known in dist.distributed_c10d._world.pg_names.items() if known == name), None)
+
+
+def naming_groups(name: str) -> AbstractContextManager[Any]:
+    """A group that is made inside gets this name, under which its ranks meet."""
+    return mock.patch.object(dist.distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
 
 
 # FSDP
@@ -121,6 +135,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
+
+
+def keep_static(x: Tensor, dims: Sequence[int]) -> None:
+    """Compile for these sizes of `x` alone."""
+    torch._dynamo.mark_static(x, list(dims))
 
 
 def can_compile() -> bool:

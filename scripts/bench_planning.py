@@ -24,12 +24,12 @@ def row(tokens: int, ranks: int, documents: int) -> tuple[object, ...]:
     times, token_excess, cost_excess = [], [], []
     for bounds in (long_tailed(seed, tokens, documents) for seed in range(20)):
         start = time.perf_counter()
-        group.layout(tokens, cu_seqlens=bounds)
-        plan(bounds, True, None, ranks, group.rank)
+        mask = group.layout(tokens, cu_seqlens=bounds).mask
+        plan(mask, mask, ranks, group.rank)
         times.append(time.perf_counter() - start)
-        spans = partition(bounds, True, ranks)
-        costs = [sum(span.cost(True) for span in held) for held in spans]
-        token_excess.append(max(sum(span.tokens for span in held) for held in spans) * ranks / tokens - 1)
+        spans = partition(mask, ranks)
+        costs = [sum(map(mask.pairs, held)) for held in spans]
+        token_excess.append(max(sum(map(len, held)) for held in spans) * ranks / tokens - 1)
         cost_excess.append(max(costs) * ranks / sum(costs) - 1)
     timing = f"{sorted(times)[10] * 1e3:.0f} / {max(times) * 1e3:.0f}"
     return f"{tokens:,}", ranks, f"{documents:,}", timing, f"{max(token_excess):.1%}", f"{max(cost_excess):.1%}"

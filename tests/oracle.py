@@ -7,13 +7,19 @@ import torch
 from hypothesis import strategies as st
 
 
-def visible_pairs(bounds, causal, window):
+def visible_pairs(bounds, causal, window=None, chunk=None, bidirectional=()):
     position = torch.arange(bounds[-1])
     document = torch.bucketize(position, torch.tensor(bounds), right=True)
     distance = position[:, None] - position
     visible = document[:, None] == document
     if causal:
-        visible &= distance >= 0
+        allowed = distance >= 0
+        for start, stop in bidirectional:
+            allowed[start:stop, start:stop] = True
+        visible &= allowed
+    if chunk is not None:
+        number = (position - torch.tensor(bounds)[document - 1]) // chunk
+        visible &= number[:, None] == number
     if window is not None:
         visible &= distance.abs() < window
     return visible
@@ -43,6 +49,7 @@ class Case:
     causal: bool = True
     sinks: bool = False
     options: dict = field(default_factory=dict)  # window, scale, softcap
+    mask: dict = field(default_factory=dict)  # the layout's chunk, bidirectional and window
 
     @property
     def bounds(self):
@@ -68,7 +75,8 @@ class Case:
         *inputs, dout = self.tensors()
         leaves = [x.requires_grad_() for x in inputs if x is not None]
         options = dict(self.options)
-        visible = visible_pairs(self.bounds, self.causal, options.pop("window", None))
+        visible = visible_pairs(self.bounds, self.causal, **self.mask)
+        visible &= visible_pairs(self.bounds, False, options.pop("window", None))
         out, _ = dense(*inputs[:3], visible, sinks=inputs[3], kept=kept, **options)
         return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
 
@@ -76,12 +84,20 @@ class Case:
 documents = st.lists(st.integers(1, 4) | st.integers(1, 70), min_size=1, max_size=6)
 
 
+def masks(tokens):
+    """Bidirectional ranges may be empty, overlap, and cross documents."""
+    ranges = st.lists(st.lists(st.integers(0, tokens), min_size=2, max_size=2).map(sorted), min_size=1, max_size=4)
+    kinds = {"chunk": st.integers(1, 40), "bidirectional": ranges, "window": st.integers(1, 50)}
+    return st.fixed_dictionaries({}, optional=kinds)
+
+
 @st.composite
 def cases(draw):
-    kv_heads = draw(st.integers(1, 5))
+    kv_heads, lengths = draw(st.integers(1, 5)), draw(documents)
     options = {"window": st.integers(1, 40), "scale": st.sampled_from([0.1, 0.7]), "softcap": st.just(1.5)}
     return Case(
-        documents=draw(documents),
+        documents=lengths,
+        mask=draw(masks(sum(lengths))),
         batch=draw(st.integers(1, 3)),
         heads=kv_heads * draw(st.integers(1, 7)),
         kv_heads=kv_heads,

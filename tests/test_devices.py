@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import lit_cp
 from lit_cp.kernels import fp8
-from lit_cp.kernels.base import Softmax
+from lit_cp.kernels.base import Kind
 from lit_cp.kernels.choose import KERNELS
 from tests import ranks
 from tests.context.sharded import attend, errors
@@ -25,13 +25,21 @@ CASES = [
     Case([400, 1, 90, 30], batch=2, sinks=True, options={"window": 50}, **WIDE),
     Case([300, 20], causal=False, options={"window": 70}, dim=20, value_dim=12),
     Case([200], options={"softcap": 2.0}, **WIDE),
+    Case([300], mask={"chunk": 128, "bidirectional": [(10, 200)]}, dim=256, value_dim=256),
 ]
 
 
 def check_kernels(device):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "lit_cp does not use")
+        compare_kernels(device)
+
+
+def compare_kernels(device):
     for case in CASES:
-        softmax, expected = Softmax(1.0, case.options.get("softcap")), case.expected()
-        for kernel in (k for k in KERNELS if k.supports(torch.device(device), torch.bfloat16, 64, softmax)):
+        kind = Kind(torch.device(device), torch.bfloat16, case.dim, case.value_dim, "softcap" in case.options)
+        expected = case.expected()
+        for kernel in (k for k in KERNELS if k.supports(kind)):
             for ulysses_size in (1, 2, 4):
                 found = attend(case, ulysses_size, torch.bfloat16, device=device, group={"kernel": kernel.name})
                 assert errors(found, expected).max() < 0.02, (kernel.name, case)

@@ -7,29 +7,15 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from lit_cp.private import timeout_of
-
-_gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+from lit_cp.comm.groups import host_group
 
 
 class RanksDisagreeError(ValueError):
     """Raised on every rank of a group at once."""
-
-
-def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """A group of the same ranks that takes CPU tensors. All of them must make the first call together."""
-    if dist.get_backend_config(group) != "cuda:nccl":
-        return group
-    if group not in _gloo_twins:
-        timeout = timeout_of(group)
-        ranks = dist.get_process_group_ranks(group)
-        _gloo_twins[group] = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
-    return _gloo_twins[group]
 
 
 def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_cp.comm.agreement import start_agreement
-from lit_cp.comm.exchange import Exchange, Shape
+from lit_cp.comm.exchange import Exchange, Shape, ToAll
 from lit_cp.plan.partition import even_sizes
 
 
@@ -23,7 +23,7 @@ class Route:
         as_fp8: bool = False,
     ) -> None:
         self._group, self._sends = group, sends
-        self._exchange = Exchange(group, dict(enumerate(sends)), dict(enumerate(shapes)), sends[0][0], as_fp8)
+        self._exchange = Exchange(ToAll(group), dict(enumerate(sends)), dict(enumerate(shapes)), sends[0][0], as_fp8)
 
     def wait(self) -> list[list[Tensor]]:
         """`[tensor][rank]`, ready to be concatenated."""
@@ -44,7 +44,7 @@ class _Arrive(torch.autograd.Function):
         count = len(grads) // ctx.group.size()
         sends = {rank: grads[rank * count : (rank + 1) * count] for rank in range(ctx.group.size())}
         shapes = {rank: ctx.shapes[rank * count : (rank + 1) * count] for rank in sends}
-        returned = Exchange(ctx.group, sends, shapes, grads[0]).wait()
+        returned = Exchange(ToAll(ctx.group), sends, shapes, grads[0]).wait()
         return None, None, *(x for tensors in returned.values() for x in tensors)
 
 

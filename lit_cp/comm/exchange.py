@@ -1,10 +1,9 @@
-"""The one exchange: any tensors to any ranks of a group, packed into a single asynchronous all-to-all.
-
-Ranks that are not named get splits of zero, so ring and Ulysses need no process groups of their own.
-"""
+"""The one exchange: any tensors to any ranks, packed into one asynchronous message for each."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -13,14 +12,54 @@ from torch import Tensor
 from lit_cp.kernels import fp8
 
 Shape = tuple[int, ...]
+Sizes = Mapping[int, int]  # the bytes for each rank, in the order in which they lie in a message
+# Starts to send an outbox and to fill an inbox. The result waits until both are done.
+Post = Callable[[Tensor, Sizes, Tensor, Sizes], Callable[[], object]]
+
+
+def nowhere(outbox: Tensor, sent: Sizes, inbox: Tensor, arriving: Sizes) -> Callable[[], object]:
+    """The post of a rank that has no peers."""
+    return lambda: None
+
+
+@dataclass(frozen=True)
+class ToAll:
+    """An all-to-all, which every rank of the group must join."""
+
+    group: dist.ProcessGroup
+
+    def __call__(self, outbox: Tensor, sent: Sizes, inbox: Tensor, arriving: Sizes) -> Callable[[], object]:
+        splits = ([sizes.get(rank, 0) for rank in range(self.group.size())] for sizes in (arriving, sent))
+        return dist.all_to_all_single(inbox, outbox, *splits, self.group, async_op=True).wait
+
+
+@dataclass(frozen=True)
+class ToPeers:
+    """A message for each rank that gets any bytes, and none for the others. `ranks` has their numbers in the job."""
+
+    group: dist.ProcessGroup
+    ranks: Sequence[int]
+
+    def __call__(self, outbox: Tensor, sent: Sizes, inbox: Tensor, arriving: Sizes) -> Callable[[], object]:
+        if inbox.is_cuda and "cuda:gloo" in dist.get_backend_config(self.group):  # it sends only from the host
+            wait_on_host = self(outbox.cpu(), sent, on_host := torch.empty_like(inbox, device="cpu"), arriving)
+            return lambda: (wait_on_host(), inbox.copy_(on_host))
+        messages = [
+            dist.P2POp(op, box[stop - size : stop], self.ranks[rank], self.group)  # type: ignore[arg-type]
+            for op, box, sizes in ((dist.irecv, inbox, arriving), (dist.isend, outbox, sent))
+            for (rank, size), stop in zip(sizes.items(), accumulate(sizes.values()))
+            if size
+        ]
+        works = dist.batch_isend_irecv(messages) if messages else []
+        return lambda: [work.wait() for work in works]
 
 
 class Exchange:
-    """Starts when it is made. `sends` and `shapes` are keyed by rank in the group; `like` gives dtype and device."""
+    """Starts when it is made. `sends` and `shapes` are keyed by rank; `like` gives dtype and device."""
 
     def __init__(
         self,
-        group: dist.ProcessGroup,
+        post: Post,
         sends: Mapping[int, Sequence[Tensor]],
         shapes: Mapping[int, Sequence[Shape]],
         like: Tensor,
@@ -28,19 +67,20 @@ class Exchange:
     ) -> None:
         self._shapes, self._dtype, self._as_fp8 = shapes, like.dtype, as_fp8
         sent_shapes = {rank: [x.shape for x in tensors] for rank, tensors in sends.items()}
-        send_splits, receive_splits = (
-            [sum(map(self._bytes, by_rank.get(rank, ()))) for rank in range(group.size())]
+        sent, arriving = (
+            {rank: sum(map(self._bytes, by_rank[rank])) for rank in sorted(by_rank)}
             for by_rank in (sent_shapes, shapes)
         )
-        outbox = like.new_empty(sum(send_splits), dtype=torch.uint8)
+        outbox = like.new_empty(sum(sent.values()), dtype=torch.uint8)
         for rank, index, slot in self._slots(outbox, sent_shapes):
             x = sends[rank][index].detach()
             if not as_fp8:
                 slot.view(like.dtype).view(x.shape).copy_(x)
             elif x.numel():
                 fp8.encode(x, slot)
-        self._inbox = like.new_empty(sum(receive_splits), dtype=torch.uint8)
-        self._work = dist.all_to_all_single(self._inbox, outbox, receive_splits, send_splits, group, async_op=True)
+        self._inbox = like.new_empty(sum(arriving.values()), dtype=torch.uint8)
+        self._finish: Callable[[], object] | None = post(outbox, sent, self._inbox, arriving)
+        self._outbox: Tensor | None = outbox
 
     def wait(self) -> dict[int, list[Tensor]]:
         """What arrived, as views of the message unless it has to be decoded."""
@@ -64,9 +104,9 @@ class Exchange:
                 fp8.decode(slot, target)
 
     def _arrived(self) -> Iterator[tuple[int, int, Tensor]]:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None  # it holds the outgoing message
+        if self._finish is not None:
+            self._finish()
+            self._finish = self._outbox = None
         return self._slots(self._inbox, self._shapes)
 
     def _bytes(self, shape: Shape) -> int:

@@ -1,15 +1,15 @@
 """The public attention: checks its arguments, then calls the operator."""
 
 import math
-from numbers import Integral
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from lit_cp.context import operator
-from lit_cp.context.group import Layout
+from lit_cp.context.arguments import require_tokens
 from lit_cp.context.kept import Kept
+from lit_cp.context.layout import Layout
 from lit_cp.kernels.base import accumulation_dtype
 
 
@@ -31,7 +31,7 @@ def attention(
         q: `[batch, tokens, heads, head_dim]`, for the tokens that `layout.shard` gives this rank.
         k: the same, with a number of heads that divides q's.
         v: like k; its head size may differ.
-        layout: from `group.layout`; it says whether attention is causal and where documents end.
+        layout: from `group.layout`; it holds the mask.
         window: keep only keys with `|query - key| < window`.
         scale: multiplies the scores; by default `head_dim ** -0.5`.
         softcap: scores become `softcap * tanh(scores / softcap)`.
@@ -44,14 +44,14 @@ def attention(
     settings = operator.Settings(
         sinks=None if sinks is None else sinks.to(q.device, accumulation_dtype(q.dtype)).repeat(batch),
         seed=torch.randint(2**62, (), device="cpu") if dropout_p else None,
-        cu_seqlens=layout.cu_seqlens,
+        mask=layout.mask_table,
+        dealt_by=layout.dealt_by_table,
         group=layout.group.name,
         ulysses_size=layout.ulysses_size,
         ring_tokens=layout.ring_tokens,
         batch=batch,
         heads=heads,
         kv_heads=k.shape[2],
-        causal=layout.causal,
         window=window,
         scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
         softcap=None if softcap is None else float(softcap),
@@ -114,8 +114,7 @@ def _shape_problem(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> str | Non
 def _check_options(
     heads: int, window: int | None, scale: float | None, softcap: float | None, sinks: Tensor | None, dropout_p: float
 ) -> None:
-    if window is not None and (isinstance(window, bool) or not isinstance(window, int | Integral) or window < 1):
-        raise ValueError(f"window must be a whole number of tokens, at least 1, or None; got {window!r}.")
+    require_tokens("window", window)
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale must be a positive number, or None; got {scale!r}.")
     if softcap is not None and not 0 < softcap < math.inf:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lit_cp.comm.exchange import Exchange
+from lit_cp.comm.exchange import Exchange, Post
 from lit_cp.context.ring import Ring, Saved, sink_gradient
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.plan import heads as head_plan
@@ -31,6 +31,7 @@ class HeadExchange:
     """
 
     ring: Ring
+    post: Post
     tokens: int
     heads: int
     kv_heads: int
@@ -97,7 +98,7 @@ class HeadExchange:
         def start(sends: ByPeer, targets: ByPeer, summed: Container[int] = ()) -> Callable[[], None]:
             own = zip(targets.pop(self.ring.rank), sends.pop(self.ring.rank))
             shapes = {rank: [x.shape for x in tensors] for rank, tensors in targets.items()}
-            exchange = Exchange(self.ring.group, sends, shapes, inputs[0], fp8)
+            exchange = Exchange(self.post, sends, shapes, inputs[0], fp8)
             for index, (target, x) in enumerate(own):  # this rank's own part needs no message
                 (target.add_ if index in summed else target.copy_)(x)
             return lambda: exchange.wait_into(targets, summed)
@@ -136,7 +137,7 @@ class HeadExchange:
 
         All ranks must answer alike, so the plan is consulted only in a ring of one, where they share it.
         """
-        has_ring = self.ring.group.size() > self.ring.stride
+        has_ring = self.ring.size > self.ring.stride
         return has_ring or self.ring.plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
 
     @property

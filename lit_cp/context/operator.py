@@ -1,22 +1,25 @@
 """Sharded attention as one torch operator, which torch.compile and selective checkpointing treat as a unit.
 
-Document bounds enter as a CPU tensor, so new ones are data and cause no recompilation. Tensors here are
+The mask enters as a CPU tensor, so a new one is data and causes no recompilation. Tensors here are
 `[tokens, heads, head_dim]`: the batch has been folded into the heads.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from lit_cp.context.group import GROUPS, layout_facts
+from lit_cp.context.group import GROUPS
 from lit_cp.context.head_exchange import HeadExchange, empty_by_head
 from lit_cp.context.kept import Results, kept_or_computed
+from lit_cp.context.kernels import kernels_for
+from lit_cp.context.layout import layout_facts, mask_of
 from lit_cp.context.ring import Ring, Saved, sink_gradient
-from lit_cp.kernels.base import Softmax, accumulation_dtype
-from lit_cp.kernels.choose import candidates
+from lit_cp.kernels.base import Kind, Softmax, accumulation_dtype
 from lit_cp.plan.heads import shares
+from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import plan
 
 
@@ -25,14 +28,14 @@ class Settings(NamedTuple):
 
     sinks: Tensor | None
     seed: Tensor | None
-    cu_seqlens: Tensor
+    mask: Tensor
+    dealt_by: Tensor  # the mask by whose cost the tokens were shared out
     group: str
     ulysses_size: int
     ring_tokens: int
     batch: int
     heads: int
     kv_heads: int
-    causal: bool
     window: int | None
     scale: float
     softcap: float | None
@@ -40,12 +43,12 @@ class Settings(NamedTuple):
 
 
 _SETTINGS = (
-    "Tensor? sinks, Tensor? seed, Tensor cu_seqlens, str group, SymInt ulysses_size, SymInt ring_tokens, SymInt batch, "
-    "SymInt heads, SymInt kv_heads, bool causal, SymInt? window, float scale, float? softcap, float dropout_p"
+    "Tensor? sinks, Tensor? seed, Tensor mask, Tensor dealt_by, str group, SymInt ulysses_size, SymInt ring_tokens, "
+    "SymInt batch, SymInt heads, SymInt kv_heads, SymInt? window, float scale, float? softcap, float dropout_p"
 )
-_TENSOR_SETTINGS = 3
+_TENSOR_SETTINGS = 4
 
-# The facts that ranks have compared, under the storage of each layout's `cu_seqlens`.
+# The facts that ranks have compared, under the storage of each layout's mask.
 _agreed: WeakKeyDictionary[torch.UntypedStorage, set[str]] = WeakKeyDictionary()
 
 
@@ -78,32 +81,42 @@ def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
-    group, bounds, stride = GROUPS[settings.group], tuple(settings.cu_seqlens.tolist()), settings.ulysses_size
+    group, stride = GROUPS[settings.group], settings.ulysses_size
+    mask, dealt_by = _mask(_bytes(settings.mask), settings.window), _mask(_bytes(settings.dealt_by), None)
+    options = {
+        "the shapes' batch size": settings.batch,
+        "the shapes' query and KV heads": (settings.heads, settings.kv_heads),
+        "the shapes' key and value head sizes": (q.shape[2], v.shape[2]),
+        "the dtype": q.dtype,
+        "fp8": group.fp8,
+        "whether there are sinks": settings.sinks is not None,
+    } | {name: getattr(settings, name) for name in ("window", "scale", "softcap", "dropout_p")}
+    agreed, key = _agreed.setdefault(settings.mask.untyped_storage(), set()), repr((operation, options))
+    if group.size > 1 and key not in agreed:  # once for each layout and set of options
+        group.agree(layout_facts(operation, dealt_by, stride) | options | {"the mask": mask.slices})
+        agreed.add(key)
     seed = 0 if settings.seed is None else int(settings.seed)
     softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
-    kernels = candidates(group.kernel, q.device, q.dtype, max(q.shape[2], v.shape[2]), softmax)
-    facts = (
-        layout_facts(operation, bounds, settings.causal, stride)
-        | {
-            "the shapes' batch size": settings.batch,
-            "the shapes' query and KV heads": (settings.heads, settings.kv_heads),
-            "the shapes' key and value head sizes": (q.shape[2], v.shape[2]),
-            "the dtype": q.dtype,
-            "fp8": group.fp8,
-            "whether there are sinks": settings.sinks is not None,
-        }
-        | {name: getattr(settings, name) for name in ("window", "scale", "softcap", "dropout_p")}
-    )
-    agreed = _agreed.setdefault(settings.cu_seqlens.untyped_storage(), set())
-    if repr(facts) not in agreed:  # once for each layout and set of options
-        group.agree(facts)
-        agreed.add(repr(facts))
-    my_plan = plan(bounds, settings.causal, settings.window, group.size // stride, group.rank // stride)
-    return Ring(group.process_group, group.rank, stride, my_plan, kernels, softmax, group.fp8)
+    kind = Kind(q.device, q.dtype, q.shape[2], v.shape[2], settings.softcap is not None, settings.dropout_p > 0)
+    kernels = kernels_for(group, kind)
+    my_plan = plan(dealt_by, mask, group.size // stride, group.rank // stride)
+    return Ring(group.posts(stride)[0], group.size, group.rank, stride, my_plan, kernels, softmax, group.fp8)
+
+
+def _bytes(table: Tensor) -> bytes:
+    return table.numpy().tobytes()
+
+
+@lru_cache(maxsize=32)  # so that every layer gets the same object, which is quick to find a plan by
+def _mask(table: bytes, window: int | None) -> Mask:
+    return mask_of(table) if window is None else _mask(table, None).within(window)
 
 
 def _head_exchange(ring: Ring, settings: Settings) -> HeadExchange:
-    return HeadExchange(ring, settings.ring_tokens, settings.batch * settings.heads, settings.batch * settings.kv_heads)
+    _, post = GROUPS[settings.group].posts(settings.ulysses_size)
+    return HeadExchange(
+        ring, post, settings.ring_tokens, settings.batch * settings.heads, settings.batch * settings.kv_heads
+    )
 
 
 forward = torch.library.custom_op(

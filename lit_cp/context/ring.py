@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 
-from lit_cp.comm.exchange import Exchange
+from lit_cp.comm.exchange import Exchange, Post, nowhere
 from lit_cp.kernels import rows
 from lit_cp.kernels.base import Gradients, Kernel, Softmax
-from lit_cp.kernels.choose import choose
+from lit_cp.kernels.choose import Ranking
 from lit_cp.kernels.totals import Merge, Sum
 from lit_cp.plan.schedule import Call, Plan, Step
 
@@ -27,15 +26,20 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Ring:
-    """Attention over the ranks of `group` that are `stride` apart."""
+    """Attention over those of a group's `size` ranks that are `stride` apart."""
 
-    group: dist.ProcessGroup
+    post: Post
+    size: int
     rank: int
     stride: int
     plan: Plan
-    kernels: list[Kernel]
+    kernels: Ranking
     softmax: Softmax
     fp8: bool
+
+    @staticmethod
+    def alone(plan: Plan, kernels: Ranking, softmax: Softmax) -> "Ring":
+        return Ring(nowhere, 1, 0, 1, plan, kernels, softmax, False)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output and lse of this rank's queries over every key that they see."""
@@ -106,18 +110,19 @@ class Ring:
         self, distance: int, tensors: list[Tensor], arriving_rows: int, like: Tensor, fp8: bool = False
     ) -> Exchange:
         shapes = [(arriving_rows, *x.shape[1:]) for x in tensors]
-        return Exchange(self.group, {self._peer(distance): tensors}, {self._peer(-distance): shapes}, like, fp8)
+        return Exchange(self.post, {self._peer(distance): tensors}, {self._peer(-distance): shapes}, like, fp8)
 
     def _peer(self, distance: int) -> int:
-        return (self.rank + distance * self.stride) % self.group.size()
+        return (self.rank + distance * self.stride) % self.size
 
     def _launches(self, calls: Iterable[Call], phase: int, q: Tensor) -> Iterator[tuple[Kernel, Call, Softmax]]:
-        """Every call on every rank gets a dropout seed of its own."""
-        for index, call in enumerate(calls if q.numel() else ()):
-            kernel = choose(self.kernels, call, q)
-            softmax = replace(self.softmax, seed=hash((self.softmax.seed, self.rank, phase + 1, index)) % 2**63)
-            for piece in kernel.pieces(call, q):
-                yield kernel, piece, softmax
+        """Every launch on every rank gets a dropout seed of its own."""
+        launches = (launch for call in calls for launch in self.kernels.launches(call, q)) if q.numel() else ()
+        for index, (kernel, piece) in enumerate(launches):
+            softmax = self.softmax
+            if softmax.dropout_p:
+                softmax = replace(softmax, seed=hash((softmax.seed, self.rank, phase + 1, index)) % 2**63)
+            yield kernel.beside_traffic() if self.plan.steps or self.stride > 1 else kernel, piece, softmax
 
 
 def sink_gradient(sinks: Tensor, dout: Tensor, saved: Saved) -> Tensor:

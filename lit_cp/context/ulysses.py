@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_cp.comm.collectives import Route
 from lit_cp.context.attention import checked_inputs
-from lit_cp.context.group import Layout
+from lit_cp.context.layout import Layout
 from lit_cp.plan.heads import Heads, shares
 
 

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -12,9 +11,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from lit_cp import private
+from lit_cp.comm.exchange import Post, nowhere
 from lit_cp.context import operator
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Kernel
+from lit_cp.kernels.choose import Ranking
 from lit_cp.models import weights
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.shard import shard_model
@@ -53,9 +54,8 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
     widens = loss.has_widening_product(torch.device(setting.sized_for or "cpu"))
     with ExitStack() as stack:
         for owner, name, stand_in in [
-            (operator, "candidates", lambda *args: [_AllocatingKernel()]),
+            (operator, "kernels_for", lambda *args: Ranking.fixed([_AllocatingKernel()])),
             (loss, "has_widening_product", lambda device: widens),
-            (torch.distributed, "all_to_all_single", lambda *args, **_: SimpleNamespace(wait=bool, message=args[1])),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield anatomy
@@ -77,7 +77,7 @@ class _SilentGroup(ContextParallelGroup):
 
     def __init__(self, size: int, ulysses_size: int, fp8: bool) -> None:
         super().__init__(fp8=fp8)
-        self.process_group, self.size, self.rank = SimpleNamespace(size=lambda: size), size, 0
+        self.process_group, self.size, self.rank = None, size, 0
         self.ulysses_size = ulysses_size
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -85,6 +85,9 @@ class _SilentGroup(ContextParallelGroup):
 
     def agree(self, facts: dict[str, Any]) -> None:
         pass
+
+    def posts(self, ulysses_size: int) -> tuple[Post, Post]:
+        return nowhere, nowhere
 
 
 class _AllocatingKernel(Kernel):

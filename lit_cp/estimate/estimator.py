@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig
 from lit_cp.estimate.empty_rank import tensor_slice
 from lit_cp.estimate.tracing import trace
 from lit_cp.models.hf.describe import describe
-from lit_cp.plan.degrees import choose_ulysses, divisors, traffic
+from lit_cp.plan.degrees import divisors
 from lit_cp.plan.heads import STAGES
+from lit_cp.plan.traffic import Expected, Layer, traffic
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.room import USABLE, gathered_bytes, head_bytes
 
@@ -118,7 +119,7 @@ class Estimator:
         width = 4 if self.precision == "32-true" else 2
         layers = sum(map(len, anatomy.stacks))
         again = options.recomputes and options.activation_checkpointing != "keep_attention"
-        attention = traffic(self.heads // tensor, self.kv_heads // tensor, context, ulysses)
+        attention = traffic(Layer(self.heads // tensor, self.kv_heads // tensor), context, ulysses)
         per_head = tokens * self.head_dim * width * layers
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
         reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.hidden_size * width * layers
@@ -187,5 +188,6 @@ class Estimator:
         return near
 
     def _options(self, base: Options, context: int, tensor: int, rung: dict[str, Any]) -> Options:
-        ulysses = choose_ulysses(self.heads // tensor, self.kv_heads // tensor, context, self._per_node // tensor)
+        expected = Expected((Layer(self.heads // tensor, self.kv_heads // tensor),), self._per_node // tensor)
+        ulysses = expected.cheapest(context, expected.ulysses_sizes(context))
         return replace(base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses, **rung)

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,32 @@ class Softmax:
     seed: int = 0
 
 
+class Kind(NamedTuple):
+    """What decides whether a kernel can compute a call, and how fast."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    softcap: bool = False
+    dropout: bool = False
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_dim, self.value_dim)
+
+    def __str__(self) -> str:
+        options = " with softcap" * self.softcap + " with dropout" * self.dropout
+        return f"{self.dtype} heads of {self.widest} on {self.device.type}{options}"
+
+
+class Share(NamedTuple):
+    """The calls that a kernel computes in place of one, and what it leaves to the next. Their results are merged."""
+
+    taken: Sequence[Call]
+    left: Sequence[Call] = ()
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -32,17 +59,22 @@ class Kernel(ABC):
     """Computes one call. Backward takes the output and lse of the whole softmax, of which the call is a part."""
 
     name: str
+    takes_any_call = True
 
     @abstractmethod
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool: ...
+    def supports(self, kind: Kind) -> bool: ...
 
-    def suits(self, call: Call, q: Tensor) -> bool:
-        """Whether to use this kernel for a call whose options it supports. `q` has all the rank's rows."""
+    def is_worth_trying(self, kind: Kind) -> bool:
+        """Without being named."""
         return True
 
-    def pieces(self, call: Call, q: Tensor) -> Iterable[Call]:
-        """The calls that `forward` and `backward` are given in this one's place. Their results are merged."""
-        return (call,)
+    def divide(self, call: Call, q: Tensor) -> Share:
+        """`q` has all the rank's rows."""
+        return Share([call])
+
+    def beside_traffic(self) -> "Kernel":
+        """The kernel for calls that overlap an exchange."""
+        return self
 
     @abstractmethod
     def forward(self, call: Call, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -92,7 +124,7 @@ def _unpadded(x: Tensor, like: Tensor) -> Tensor:
     return x if x.shape[-1] == like.shape[-1] else x[..., : like.shape[-1]]
 
 
-def is_half_on_cuda(device: torch.device, dtype: torch.dtype, generations: range = range(8, 99)) -> bool:
+def is_half_on_cuda(kind: Kind, generations: range = range(8, 99)) -> bool:
     """Whether these are 16-bit tensors on a GPU of one of the given compute-capability generations."""
-    half = dtype in (torch.float16, torch.bfloat16)
-    return half and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in generations
+    half = kind.dtype in (torch.float16, torch.bfloat16)
+    return half and kind.device.type == "cuda" and torch.cuda.get_device_capability(kind.device)[0] in generations

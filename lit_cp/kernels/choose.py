@@ -1,23 +1,47 @@
-"""The one place that decides which kernel computes a call."""
+"""Which kernels could compute a kind of call, and which one gets each part of a call."""
 
-import warnings
-from functools import cache
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import Kernel, Softmax
+from lit_cp.kernels.base import Kernel, Kind
 from lit_cp.kernels.cpu import CpuKernel
 from lit_cp.kernels.cudnn import CudnnKernel
 from lit_cp.kernels.flash_attn import FLASH_ATTN_2, FLASH_ATTN_3, FLASH_ATTN_4
+from lit_cp.kernels.flex import FlexKernel
 from lit_cp.kernels.tiled import TiledKernel
 from lit_cp.kernels.torch_flash import TorchFlashKernel
 from lit_cp.plan.schedule import Call
+from lit_cp.plan.segments import CAUSAL, FULL
 
-# Fastest first. Version 3 runs on Hopper alone, where it is the mature one.
+TILED = TiledKernel()
+# Of two that are about as fast, the earlier is taken.
 KERNELS: tuple[Kernel, ...] = (
-    FLASH_ATTN_3, FLASH_ATTN_4, CudnnKernel(), FLASH_ATTN_2, TorchFlashKernel(), CpuKernel(), TiledKernel(),
+    FLASH_ATTN_3, FLASH_ATTN_4, CudnnKernel(), FLASH_ATTN_2, TorchFlashKernel(), FlexKernel(), CpuKernel(), TILED,
 )  # fmt: skip
+LONG = 8192  # tokens of a document
+
+
+class Ranking(NamedTuple):
+    """Kernels, best first, for calls that hold a long document, and for short documents and windows."""
+
+    long: Sequence[Kernel]
+    short: Sequence[Kernel]
+
+    @staticmethod
+    def fixed(kernels: Sequence[Kernel]) -> "Ranking":
+        return Ranking(kernels, kernels)
+
+    def launches(self, call: Call, q: Tensor) -> Iterator[tuple[Kernel, Call]]:
+        """Each kernel takes what it can of what those before it left. That depends on the call alone."""
+        is_long = call.window in (FULL, CAUSAL) and max(call.q.longest, call.k.longest) >= LONG
+        left = [call]
+        for kernel in self.long if is_long else self.short:
+            shares = [kernel.divide(part, q) for part in left]
+            yield from ((kernel, piece) for share in shares for piece in share.taken)
+            left = [part for share in shares for part in share.left]
+        assert not left, "the last kernel takes any call"
 
 
 def require_kernel_name(name: str) -> None:
@@ -26,39 +50,16 @@ def require_kernel_name(name: str) -> None:
         raise ValueError(f"kernel={name!r} is not known. Use one of {names}.")
 
 
-def candidates(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> list[Kernel]:
-    """The kernels that support these options, best first. Depends on nothing that differs between ranks."""
-    able = [kernel for kernel in KERNELS if kernel.supports(device, dtype, head_dim, softmax)]
+def candidates(name: str, kind: Kind) -> list[Kernel]:
+    """The kernels to try, ending with the tiled one. A named kernel comes first, and others only if it needs them."""
+    able = [kernel for kernel in KERNELS if kernel.supports(kind)]
+    usual = [kernel for kernel in able if kernel.is_worth_trying(kind)]
     if name == "auto":
-        if len(able) == 1:
-            _warn_once(_faster_way(device, dtype, head_dim, softmax))
-        return able
-    chosen = [kernel for kernel in able if kernel.name == name]
-    if not chosen:
+        return usual
+    chosen = next((kernel for kernel in able if kernel.name == name), None)
+    if chosen is None:
         raise ValueError(
-            f"kernel={name!r} is not installed, or cannot compute {dtype} heads of {head_dim} on {device.type} with "
-            f"softcap={softmax.softcap} and dropout_p={softmax.dropout_p}. Use 'auto' or one of "
+            f"kernel={name!r} is not installed, or cannot compute {kind}. Use 'auto' or one of "
             f"{[kernel.name for kernel in able]}."
         )
-    return [CudnnKernel(break_even=0) if name == "cudnn" else chosen[0], *able]
-
-
-def choose(kernels: list[Kernel], call: Call, q: Tensor) -> Kernel:
-    return next(kernel for kernel in kernels if kernel.suits(call, q))
-
-
-def _faster_way(device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> str:
-    if device.type != "cuda":
-        return "The fused CPU kernel has no softcap and no dropout; a GPU, or leaving them out, is faster."
-    if dtype not in (torch.float16, torch.bfloat16):
-        return f"Fused GPU kernels take no {dtype}; precision='bf16-mixed' is faster."
-    if softmax.softcap is not None:
-        return "Softcap is faster with flash-attn installed, and without dropout."
-    return f"Fused GPU kernels need an Ampere card or later, and take smaller heads than {head_dim} on some."
-
-
-@cache
-def _warn_once(advice: str) -> None:
-    warnings.warn(
-        f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {advice}", stacklevel=2
-    )
+    return list(dict.fromkeys([chosen, *([TILED] if chosen.takes_any_call else usual)]))

@@ -1,17 +1,17 @@
 """torch's fused CPU kernel. It takes one segment at a time, and a mask in place of a window."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import FusedKernel, Gradients, Softmax
+from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Share, Softmax
 from lit_cp.kernels.tiles import hidden_pairs
-from lit_cp.plan.mask import CAUSAL, FULL, Segment, Window, cover
-from lit_cp.plan.schedule import Call, Rows
+from lit_cp.plan.schedule import Call
+from lit_cp.plan.segments import CAUSAL, FULL, Segment, Window, cover
 
 # Halving a masked tile saves some of its hidden pairs and adds calls. On one thread the two are even when
 # queries² × heads × head_dim is about this.
@@ -25,15 +25,15 @@ class CpuKernel(FusedKernel):
     name = "cpu"
     multiple = 1
 
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
-        return device.type == "cpu" and softmax.softcap is None and not softmax.dropout_p
+    def supports(self, kind: Kind) -> bool:
+        return kind.device.type == "cpu" and not kind.softcap and not kind.dropout
 
-    def pieces(self, call: Call, q: Tensor) -> Iterable[Call]:
+    def divide(self, call: Call, q: Tensor) -> Share:
         """Masked tiles are kept small: the kernel computes hidden pairs too, 256 a query even with `is_causal`."""
         size = math.isqrt(_BREAK_EVEN * torch.get_num_threads() // (q.shape[1] * q.shape[2]))
         if call.window == CAUSAL and size > 256:  # tiles that large save less than merging them costs
-            return _pieces(call, call.q.longest)
-        return _pieces(call, min(max(size, 2 * _BLOCK), 512))
+            return Share(_pieces(call, call.q.longest))
+        return Share(_pieces(call, min(max(size, 2 * _BLOCK), 512)))
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
@@ -50,8 +50,7 @@ class CpuKernel(FusedKernel):
 
 @lru_cache(maxsize=32)  # every layer and both passes ask for the same ones
 def _pieces(call: Call, size: int) -> list[Call]:
-    segments = (Segment(q, k, call.window) for q, k in zip(call.q.runs, call.k.runs))
-    return [Call(Rows((q,)), Rows((k,)), window) for segment in segments for q, k, window in _tiles(segment, size)]
+    return [Call.of(tile) for segment in call.segments() for tile in _tiles(segment, size)]
 
 
 def _tiles(segment: Segment, size: int) -> Iterator[Segment]:

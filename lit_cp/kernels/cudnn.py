@@ -5,37 +5,26 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import FusedKernel, Gradients, Softmax, is_half_on_cuda
-from lit_cp.plan.mask import CAUSAL, FULL
-from lit_cp.plan.schedule import Call
+from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Share, Softmax, is_half_on_cuda
+from lit_cp.plan.schedule import Call, calls_of
+from lit_cp.plan.segments import CAUSAL, FULL, Segment, cover
 
-# A shape moves to cuDNN once it has lost about one set-up's time (0.3 s) to the slower kernel: at published H100
-# rates, 370 against 595 TFLOP/s, that is this many operations. A shape that never repeats never pays for set-up.
-BREAK_EVEN_FLOPS = 3e14
-
-
-@lru_cache(maxsize=256)
-def _flops_spent(*shape: object) -> list[float]:
-    return [0.0]
+SIDES = (65536, 16384, 4096)  # of the tiles that it computes: nine unmasked shapes, and three causal ones
 
 
 class CudnnKernel(FusedKernel):
+    """It takes the tiles that fit into long documents, and leaves their edges and all else to the next kernel."""
+
     name = "cudnn"
+    takes_any_call = False
 
-    def __init__(self, break_even: float = BREAK_EVEN_FLOPS) -> None:
-        self.break_even = break_even
+    def supports(self, kind: Kind) -> bool:
+        built_in = torch.version.hip is None and torch.backends.cuda.cudnn_sdp_enabled()
+        plain = not kind.softcap and not kind.dropout and kind.widest <= 128
+        return plain and built_in and is_half_on_cuda(kind, range(9, 11))
 
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
-        plain = softmax.softcap is None and not softmax.dropout_p
-        built_in = is_half_on_cuda(device, dtype, range(9, 11)) and torch.backends.cuda.cudnn_sdp_enabled()
-        return plain and built_in and head_dim <= 128
-
-    def suits(self, call: Call, q: Tensor) -> bool:
-        if len(call.q.runs) > 1 or call.window not in (FULL, CAUSAL) or min(len(call.q), len(call.k)) < 64:
-            return False
-        spent = _flops_spent(len(call.q), len(call.k), q.shape[1:], call.window)
-        spent[0] += 4 * next(call.packed_segments()).pairs * q.shape[1] * q.shape[2]
-        return spent[0] >= self.break_even
+    def divide(self, call: Call, q: Tensor) -> Share:
+        return _divide(call, SIDES) if call.window in (FULL, CAUSAL) else Share((), [call])
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(
@@ -53,6 +42,31 @@ class CudnnKernel(FusedKernel):
         )  # fmt: skip
         dq, dk, dv = (x[0].transpose(0, 1) for x in gradients)
         return dq, dk, dv
+
+
+@lru_cache(maxsize=32)  # every layer and both passes ask for the same ones
+def _divide(call: Call, sides: tuple[int, ...]) -> Share:
+    tiles: list[Segment] = []
+    left: list[Segment] = []
+    for segment in call.segments():
+        q, k, band = segment.q, segment.k, segment.band
+        if min(len(q), len(k)) < 2 * sides[-1]:
+            left.append(segment)
+            continue
+        q_runs, k_runs = _runs(q, sides), _runs(k, sides)
+        tiles += (tile for queries in q_runs for keys in k_runs for tile in cover(queries, keys, band))
+        left += cover(range(q_runs[-1].stop, q.stop), k, band)
+        left += cover(range(q.start, q_runs[-1].stop), range(k_runs[-1].stop, k.stop), band)
+    return Share([Call.of(tile) for tile in tiles], calls_of(left) if tiles else [call])
+
+
+def _runs(rows: range, sides: tuple[int, ...]) -> list[range]:
+    runs = []
+    for side in sides:
+        while len(rows) >= side:
+            runs.append(rows[:side])
+            rows = rows[side:]
+    return runs
 
 
 def _heads_first(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The flash-attn packages, versions 2, 3 and 4. They compute alike and name their arguments differently."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import FusedKernel, Gradients, Softmax, is_half_on_cuda
-from lit_cp.kernels.torch_flash import trains_head_dim, varlen_bounds
-from lit_cp.plan.mask import CAUSAL
+from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Softmax, is_half_on_cuda
+from lit_cp.kernels.torch_flash import varlen_bounds
 from lit_cp.plan.schedule import Call
+from lit_cp.plan.segments import CAUSAL
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,21 @@ class FlashAttnKernel(FusedKernel):
     functions: tuple[str, str]  # forward, backward
     recent_name: str  # early releases, which take other arguments or mishandle softcap, lack this attribute
     generations: range
-    takes_head_dim: Callable[[torch.device, int, Softmax], bool]
+    takes_heads: Callable[[Kind], bool] = lambda kind: kind.widest <= 256
     no_window: int | None = -1
     lse_argument: str = "softmax_lse"
     backward_causal_argument: str = "causal"
     forward_extras: tuple[tuple[str, Any], ...] = ()
     backward_extras: tuple[tuple[str, Any], ...] = ()
+    leaving_room: tuple[tuple[str, Any], ...] = ()  # for NCCL, beside a kernel that would hold every SM to its end
 
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
-        return (
-            is_half_on_cuda(device, dtype, self.generations)
-            and not softmax.dropout_p
-            and self.takes_head_dim(device, head_dim, softmax)
-            and self._is_installed()
-        )
+    def supports(self, kind: Kind) -> bool:
+        fits = is_half_on_cuda(kind, self.generations) and not kind.dropout and self.takes_heads(kind)
+        return fits and self._is_installed()
+
+    def beside_traffic(self) -> "FlashAttnKernel":
+        forward, backward = self.forward_extras + self.leaving_room, self.backward_extras + self.leaving_room
+        return replace(self, forward_extras=forward, backward_extras=backward) if self.leaving_room else self
 
     def _is_installed(self) -> bool:
         try:
@@ -81,13 +82,17 @@ def _installed(module: str) -> ModuleType | None:
         return None
 
 
+def _version_4_takes(kind: Kind) -> bool:
+    on_hopper = torch.cuda.get_device_capability(kind.device)[0] == 9
+    return kind.widest <= (256 if on_hopper else 128) or kind.widest == 256
+
+
 FLASH_ATTN_2 = FlashAttnKernel(
     "flash-attn-2",
     "flash_attn.flash_attn_interface",
     ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
     recent_name="_flash_attn_varlen_backward_fake",
     generations=range(8, 99),
-    takes_head_dim=trains_head_dim,
     forward_extras=(("dropout_p", 0.0),),
     backward_extras=(("dropout_p", 0.0), ("alibi_slopes", None), ("deterministic", False)),
 )
@@ -97,7 +102,7 @@ FLASH_ATTN_3 = FlashAttnKernel(
     ("_flash_attn_forward", "_flash_attn_backward"),
     recent_name="_flash_attn_backward_fake",
     generations=range(9, 10),
-    takes_head_dim=lambda device, head_dim, softmax: head_dim <= 256,
+    leaving_room=(("sm_margin", 8),),
     backward_causal_argument="is_causal",
 )
 FLASH_ATTN_4 = FlashAttnKernel(
@@ -106,7 +111,7 @@ FLASH_ATTN_4 = FlashAttnKernel(
     ("_flash_attn_fwd", "_flash_attn_bwd"),
     recent_name="utils.create_softcap_scoremod_bwd",
     generations=range(9, 12),
-    takes_head_dim=lambda device, head_dim, softmax: head_dim <= 128,
+    takes_heads=_version_4_takes,
     no_window=None,
     lse_argument="lse",
     forward_extras=(("return_lse", True),),

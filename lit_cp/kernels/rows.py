@@ -71,10 +71,10 @@ def merge(out: Tensor, lse: Tensor, rows: Rows, part_out: Tensor, part_lse: Tens
 
 
 def uses_triton(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float64 and _has_triton()
+    return x.is_cuda and x.dtype != torch.float64 and has_triton()
 
 
 @cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     """Triton builds its launchers with the system's C compiler."""
     return find_spec("triton") is not None and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import Gradients, Kernel, Softmax, accumulation_dtype
+from lit_cp.kernels.base import Gradients, Kernel, Kind, Softmax, accumulation_dtype
 from lit_cp.kernels.tiles import cut, hidden_pairs, query_tiles
 from lit_cp.plan.schedule import Call
 
@@ -22,7 +22,7 @@ class _Tile(NamedTuple):
 class TiledKernel(Kernel):
     name = "tiled"
 
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
+    def supports(self, kind: Kind) -> bool:
         return True
 
     def forward(self, call: Call, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lit_cp.plan.mask import Band, Segment, visible
+from lit_cp.plan.mask import Band, visible
+from lit_cp.plan.segments import Segment
 
 
 def query_tiles(segment: Segment, size: int) -> Iterator[tuple[range, range]]:

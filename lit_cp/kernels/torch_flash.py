@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.kernels.base import FusedKernel, Gradients, Softmax, is_half_on_cuda
+from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Softmax, is_half_on_cuda
 from lit_cp.kernels.rows import cu_seqlens
-from lit_cp.plan.mask import CAUSAL
 from lit_cp.plan.schedule import Call, Rows
+from lit_cp.plan.segments import CAUSAL
 
 _ONE_TOKEN = Call(Rows((range(1),)), Rows((range(1),)), CAUSAL)
 
@@ -19,17 +19,11 @@ def varlen_bounds(call: Call, device: torch.device) -> tuple[Tensor, Tensor, int
     return cu_seqlens(call.q, device), cu_seqlens(call.k, device), max(call.q.longest, 2), call.k.longest
 
 
-def trains_head_dim(device: torch.device, head_dim: int, softmax: Softmax) -> bool:
-    """FlashAttention 2's backward takes heads above 192 only on data-centre cards, and then without dropout."""
-    large_card = torch.cuda.get_device_capability(device) in ((8, 0), (9, 0))
-    return head_dim <= (256 if large_card and not softmax.dropout_p else 192)
-
-
 class TorchFlashKernel(FusedKernel):
     name = "torch-flash"
 
-    def supports(self, device: torch.device, dtype: torch.dtype, head_dim: int, softmax: Softmax) -> bool:
-        return is_half_on_cuda(device, dtype) and softmax.softcap is None and trains_head_dim(device, head_dim, softmax)
+    def supports(self, kind: Kind) -> bool:
+        return is_half_on_cuda(kind) and not kind.softcap and kind.widest <= (192 if kind.dropout else 256)
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, _, _ = _forward(call, softmax, *qkv)

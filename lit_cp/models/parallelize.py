@@ -15,7 +15,7 @@ from lit_cp import private
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models import plain, weights
 from lit_cp.models.batches import require_same_batch
-from lit_cp.plan.degrees import choose_ulysses
+from lit_cp.plan.traffic import Layer
 from lit_cp.transforms import rng, tensor
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.fsdp import shard_parameters
@@ -61,7 +61,9 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     if options.recomputes and options.keep is not None and not blocks:
         raise ValueError("Activation checkpointing found no layers. Keep the model's blocks in an nn.ModuleList.")
     regions = _tensor_regions(rest, models, mesh, options)
-    _settle_ulysses_size(models, mesh, options)
+    _expect(models, mesh)
+    for ulysses_size in mesh.group.ulysses_sizes:  # connect now, while nothing else is in flight
+        mesh.group.posts(ulysses_size)
 
     unread = weights.initialise_meta_modules(module)
     weights.equalise(module, mesh)
@@ -144,21 +146,20 @@ def _users_compiler(module: nn.Module, model: nn.Module) -> Callable[..., Any] |
     return next(filter(None, compilers), None)
 
 
-def settle_ulysses_size(module: nn.Module, mesh: Mesh, options: Options) -> None:
-    """Resolve "auto" from the first model whose heads are known. Without one it stays a ring, which suits any."""
-    if options.ulysses_size == "auto" and parallelized(module) is None:
-        _settle_ulysses_size(_describe_models(module), mesh, options)
+def expect_attention(module: nn.Module, mesh: Mesh) -> None:
+    """Tell the context group of the heads and windows, before the module is parallelised."""
+    if parallelized(module) is None:
+        _expect(_describe_models(module), mesh)
 
 
-def _settle_ulysses_size(models: list[Anatomy], mesh: Mesh, options: Options) -> None:
-    attention = next(filter(None, (anatomy.attention for anatomy in models)), None)
-    if options.ulysses_size != "auto" or attention is None:
-        return
-    heads, kv_heads = attention.heads, attention.kv_heads
-    _, context, ranks = mesh.degrees
-    if heads % ranks == kv_heads % ranks == 0:
-        heads, kv_heads = heads // ranks, kv_heads // ranks
-    mesh.group.ulysses_size = choose_ulysses(heads, kv_heads, context, max(mesh.ranks_per_node // ranks, 1))
+def _expect(models: list[Anatomy], mesh: Mesh) -> None:
+    """Without a model whose heads are known, "auto" stays a ring, which suits any."""
+    layers, ranks = [], mesh.degrees.tensor
+    for mixer in (mixer for anatomy in models for mixer in anatomy.mixers if mixer.heads):
+        share = ranks if mixer.heads % ranks == mixer.kv_heads % ranks == 0 else 1
+        layers.append(Layer(mixer.heads // share, mixer.kv_heads // share, mixer.window))
+    if layers:
+        mesh.group.expect(layers, max(mesh.ranks_per_node // ranks, 1))
 
 
 def _tensor_regions(rest: Anatomy, models: list[Anatomy], mesh: Mesh, options: Options) -> list[tensor.Region]:

@@ -4,8 +4,6 @@ from typing import Literal, NamedTuple
 
 Size = int | Literal["auto"]
 
-NETWORK_PENALTY = 8  # a byte between nodes takes about this much longer than a byte inside one
-
 
 class Degrees(NamedTuple):
     data: int
@@ -52,29 +50,3 @@ def require_ulysses_fits(ulysses: int, context: int) -> None:
             f"ulysses_size={ulysses} does not divide the {context} context-parallel rank(s). "
             f"Use one of {divisors(context)}: 1 is ring attention, {context} is Ulysses."
         )
-
-
-class Traffic(NamedTuple):
-    """Head vectors that one rank sends for each token that it holds, forward and backward, for one causal document."""
-
-    ulysses: float
-    ring: float
-
-
-def traffic(heads: int, kv_heads: int, context: int, ulysses: int) -> Traffic:
-    kv_heads = max(kv_heads, ulysses)  # fewer KV heads than ranks are replicated
-    exchanged = 2 * (2 * heads + 2 * kv_heads) * (ulysses - 1) / ulysses  # Q, K, V and the output, then their gradients
-    fetched = 3 * 2 * kv_heads * 0.75 * (context // ulysses - 1)  # KV twice and dKV once; a quarter is masked
-    return Traffic(exchanged, fetched)
-
-
-def choose_ulysses(heads: int, kv_heads: int, context: int, ranks_per_node: int) -> int:
-    """The size that sends least, among those that give each rank equally many heads and stay inside a node."""
-    one_node = ranks_per_node % context == 0
-
-    def cost(size: int) -> float:
-        sent = traffic(heads, kv_heads, context, size)
-        return sent.ulysses + sent.ring * (1 if one_node else NETWORK_PENALTY)
-
-    fitting = [u for u in divisors(context) if u == 1 or (heads % u == 0 and ranks_per_node % u == 0)]
-    return min(fitting, key=cost)

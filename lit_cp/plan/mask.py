@@ -1,6 +1,10 @@
-"""Cut a block of the attention mask into segments of the four shapes that fused kernels compute."""
+"""Which queries see which keys, as a value. Documents, chunks, windows and bidirectional blocks are all slices."""
 
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 FAR = 1 << 60  # stands for "no limit"
@@ -12,46 +16,120 @@ class Band(NamedTuple):
     nearest: int
     farthest: int
 
-    @staticmethod
-    def of(causal: bool, window: int | None) -> "Band":
-        reach = FAR if window is None else window - 1
-        return Band(0 if causal else -reach, reach)
-
     def shifted(self, by: int) -> "Band":
         return Band(self.nearest + by, self.farthest + by)
 
 
-class Window(NamedTuple):
-    """How far a query sees to either side of its diagonal key, with the last query aligned to the last key."""
-
-    left: int | None
-    right: int | None
+CAUSAL_BAND, ANY_KEY, LATER_KEYS = Band(0, FAR), Band(-FAR, FAR), Band(-FAR, -1)
 
 
-FULL = Window(None, None)
-CAUSAL = Window(None, 0)  # always square, so kernels that align the first query instead agree
-ANTICAUSAL = Window(0, None)  # always square: flash kernels mis-mask this shape when queries outnumber keys
-# The fourth shape is the sliding Window(width, 0), with at least as many keys as queries.
-
-
-class Segment(NamedTuple):
-    """Query rows and key rows in which every query sees a key and every key is seen."""
+class Slice(NamedTuple):
+    """The pairs of a block of queries and keys that lie in a band."""
 
     q: range
     k: range
-    window: Window
+    band: Band
+
+    def pairs(self, stop: int = FAR) -> int:
+        """Of the queries before `stop`."""
+        q = self.q if stop >= self.q.stop else range(self.q.start, stop)
+        return _pairs_from(q, self.k, self.band.nearest) - _pairs_from(q, self.k, self.band.farthest + 1)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Slices that share no pair, in the order of their first queries. Every token sees itself."""
+
+    slices: tuple[Slice, ...]
+
+    @staticmethod
+    def of(
+        bounds: Sequence[int],
+        causal: bool = True,
+        chunk: int | None = None,
+        bidirectional: Iterable[Sequence[int]] = (),
+    ) -> "Mask":
+        """Nothing sees past its document or its chunk, not even inside a `bidirectional` range."""
+        if chunk is not None:
+            bounds = [*(start for a, b in pairwise(bounds) for start in range(a, b, chunk)), bounds[-1]]
+        parts = [range(a, b) for a, b in pairwise(bounds) if b > a]
+        slices = [Slice(part, part, CAUSAL_BAND if causal else ANY_KEY) for part in parts]
+        if causal:
+            slices += _looking_ahead(bounds, bidirectional)
+        return Mask(tuple(sorted(slices, key=lambda piece: piece.q.start)))
+
+    def within(self, window: int | None) -> "Mask":
+        """Only the pairs with `|query - key| < window`."""
+        if window is None or window >= self.tokens:
+            return self
+        narrowed = (Slice(q, k, Band(max(a, 1 - window), min(b, window - 1))) for q, k, (a, b) in self.slices)
+        return Mask(tuple(piece for piece in narrowed if piece.band.nearest <= piece.band.farthest))
 
     @property
-    def band(self) -> Band:
-        left, right = self.window
-        return Band(-FAR if right is None else -right, FAR if left is None else left).shifted(self.q.stop - self.k.stop)
+    def tokens(self) -> int:
+        return self.bounds[-1]
 
-    @property
-    def pairs(self) -> int:
-        """About how many query-key pairs are visible."""
-        if self.window in (CAUSAL, ANTICAUSAL):
-            return len(self.q) * (len(self.q) + 1) // 2
-        return len(self.q) * (len(self.k) if self.window.left is None else self.window.left + 1)
+    @cached_property
+    def bounds(self) -> tuple[int, ...]:
+        """Of the documents, as attention sees them: the shortest runs of tokens that no slice reaches out of."""
+        found = [0]
+        for start, stop in sorted((min(q.start, k.start), max(q.stop, k.stop)) for q, k, _ in self.slices):
+            if start < found[-1]:
+                found[-1] = max(found[-1], stop)
+            else:
+                found.append(stop)
+        return tuple(found)
+
+    def rows(self, q: range) -> Iterator[Slice]:
+        """What these queries see, cut down to the queries and keys that take part."""
+        for lane in self._lanes:
+            for piece in lane.slices[max(bisect_right(lane.starts, q.start) - 1, 0) : bisect_left(lane.starts, q.stop)]:
+                queries, keys = visible(overlap(q, piece.q), piece.k, piece.band)
+                if queries:
+                    yield Slice(queries, keys, piece.band)
+
+    def pairs_before(self, token: int) -> int:
+        """How many pairs the queries before `token` have: the cost of attending with them."""
+        total = 0
+        for lane in self._lanes:
+            if (index := bisect_left(lane.starts, token) - 1) >= 0:
+                is_whole = token >= lane.slices[index].q.stop
+                total += lane.pairs[index + 1] if is_whole else lane.pairs[index] + lane.slices[index].pairs(token)
+        return total
+
+    def pairs(self, q: range) -> int:
+        return self.pairs_before(q.stop) - self.pairs_before(q.start)
+
+    @cached_property
+    def _lanes(self) -> list["_Lane"]:
+        lanes: list[list[Slice]] = []
+        for piece in self.slices:
+            for lane in lanes:
+                if lane[-1].q.stop <= piece.q.start:
+                    lane.append(piece)
+                    break
+            else:
+                lanes.append([piece])
+        return [_Lane(lane, [s.q.start for s in lane], [0, *accumulate(s.pairs() for s in lane)]) for lane in lanes]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.slices)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class _Lane(NamedTuple):
+    """Slices that share no query, so that a query's can be found by bisection."""
+
+    slices: list[Slice]
+    starts: list[int]
+    pairs: list[int]  # of the slices before each
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def visible(q: range, k: range, band: Band) -> tuple[range, range]:
@@ -61,31 +139,40 @@ def visible(q: range, k: range, band: Band) -> tuple[range, range]:
     return (q, k) if q and k else (range(0), range(0))
 
 
-def cover(q: range, k: range, band: Band) -> Iterator[Segment]:
-    """Segments that hold every visible pair of the block exactly once."""
-    q, k = visible(q, k, band)
-    if not q:
-        return
-    cut_above = q.start - band.nearest < k.stop - 1  # the first query misses the last key
-    cut_below = q.stop - 1 - band.farthest > k.start  # the last query misses the first key
+def union(runs: Iterable[range]) -> tuple[range, ...]:
+    merged: list[range] = []
+    for run in sorted(filter(None, runs), key=lambda run: run.start):
+        if merged and run.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
+        else:
+            merged.append(run)
+    return tuple(merged)
 
-    def split_queries(at: int) -> Iterator[Segment]:
-        yield from cover(range(q.start, at), k, band)
-        yield from cover(range(at, q.stop), k, band)
 
-    def split_keys(at: int) -> Iterator[Segment]:
-        yield from cover(q, range(k.start, at), band)
-        yield from cover(q, range(at, k.stop), band)
+def _looking_ahead(bounds: Sequence[int], ranges: Iterable[Sequence[int]]) -> Iterator[Slice]:
+    """What bidirectional ranges add to a causal mask. Where two overlap, a query sees to the end of the later one."""
+    blocks: list[range] = []
+    for start, stop in sorted(map(tuple, ranges)):
+        inner = bounds[bisect_right(bounds, start) : bisect_left(bounds, stop)]
+        for a, b in pairwise([start, *inner, stop]):
+            blocks.append(range(a, b))
+    steps: list[range] = []
+    for block in sorted(blocks, key=lambda block: (block.start, -block.stop)):
+        if len(block) > 1 and (not steps or block.stop > steps[-1].stop):
+            steps.append(block)
+    for block, following in pairwise([*steps, range(FAR, FAR)]):
+        yield Slice(range(block.start, min(block.stop, following.start)), block, LATER_KEYS)
 
-    if not cut_above and not cut_below:
-        yield Segment(q, k, FULL)
-    elif cut_above and q.stop - band.nearest > k.stop:
-        yield from split_queries(k.stop + band.nearest)
-    elif cut_above and cut_below:
-        yield Segment(q, k, Window(band.farthest - band.nearest, 0))
-    elif cut_above:
-        yield from split_keys(k.stop - len(q)) if len(k) > len(q) else [Segment(q, k, CAUSAL)]
-    elif q.stop - band.farthest < k.stop:
-        yield from split_keys(q.stop - band.farthest)
-    else:
-        yield from split_queries(q.stop - len(k)) if len(q) > len(k) else [Segment(q, k, ANTICAUSAL)]
+
+def _pairs_from(q: range, k: range, distance: int) -> int:
+    """How many pairs have `query - key >= distance`."""
+    if distance <= q.start - k.stop + 1:
+        return len(q) * len(k)
+    if distance >= q.stop - k.start:
+        return 0
+
+    def triangle(side: int) -> int:
+        return side * (side + 1) // 2 if side > 0 else 0
+
+    last, first = q.stop - distance, q.start - distance
+    return triangle(last - k.start) - triangle(first - k.start) - triangle(last - k.stop) + triangle(first - k.stop)

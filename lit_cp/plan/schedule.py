@@ -1,15 +1,17 @@
 """One rank's plan: the KV rows it sends and fetches at each ring step, and the kernel calls that use them."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
-from lit_cp.plan.mask import CAUSAL, FULL, Band, Segment, Window, cover, visible
-from lit_cp.plan.partition import Partition, Span, partition
+from lit_cp.plan.mask import Mask, Slice, overlap, union, visible
+from lit_cp.plan.needs import cut_pieces, distances
+from lit_cp.plan.partition import partition
+from lit_cp.plan.segments import CAUSAL, FULL, Segment, Window, cover
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,13 @@ class Call:
     k: Rows
     window: Window
 
+    @staticmethod
+    def of(segment: Segment) -> "Call":
+        return Call(Rows((segment.q,)), Rows((segment.k,)), segment.window)
+
+    def segments(self) -> Iterator[Segment]:
+        return (Segment(q, k, self.window) for q, k in zip(self.q.runs, self.k.runs))
+
     def packed_segments(self) -> Iterator[Segment]:
         """The segments, numbered as rows of the tensors that the kernel is handed."""
         for q, k in zip(pairwise(self.q.offsets), pairwise(self.k.offsets)):
@@ -71,71 +80,50 @@ class Plan:
     local_pairs: int
 
 
-Held = dict[int, list[tuple[Span, int]]]  # document -> a rank's spans of it, each with its first local row
+Held = list[tuple[range, int]]  # runs of a rank's tokens, each with what to add to a token to get its local row
 
 
 @lru_cache(maxsize=32)
-def plan(bounds: tuple[int, ...], causal: bool, window: int | None, ranks: int, rank: int) -> Plan:
-    """Every rank's plan has the same steps, so that all of them make the same exchanges."""
-    spans, band = partition(bounds, causal, ranks), Band.of(causal, window)
-    mine = _held(spans[rank])
-    local = [segment for block in _blocks(mine, mine, band) for segment in cover(*block)]
+def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int) -> Plan:
+    """For attention under `mask`, on tokens that were shared out by the cost of `dealt_by`.
 
-    steps = []
-    for distance in _distances(spans, band):
-        ahead, behind = _held(spans[(rank + distance) % ranks]), _held(spans[(rank - distance) % ranks])
-        send = _union(visible(*block)[1] for block in _blocks(ahead, mine, band))
-        segments = [segment for block in _blocks(mine, behind, band) for segment in cover(*block)]
-        fetch = _union(segment.k for segment in segments)
-        steps.append(Step(distance, send, len(fetch), _calls(_renumbered(segments, fetch))))
+    Every rank's plan has the same steps, so that all of them send and receive in the same order.
+    """
+    owned = partition(dealt_by, ranks)
+
+    def cut(offset: int) -> Held:
+        return [
+            (piece, shift) for run, shift in _held(owned[(rank + offset) % ranks]) for piece in cut_pieces(mask, run)
+        ]
+
+    mine, my_cut, steps = _held(owned[rank]), cut(0), []
+    local = [segment for block in _blocks(mask, mine, mine) for segment in cover(*block)]
+    for distance in distances(mask, owned):
+        send = Rows(union(visible(*block)[1] for block in _blocks(mask, cut(distance), my_cut)))
+        segments = [segment for block in _blocks(mask, my_cut, cut(-distance)) for segment in cover(*block)]
+        fetch = Rows(union(segment.k for segment in segments))
+        steps.append(Step(distance, send, len(fetch), calls_of(_renumbered(segments, fetch))))
 
     before, after = _halves(local) if steps else (local, [])
-    return Plan(_calls(before), tuple(steps), _calls(after), sum(segment.pairs for segment in local))
+    return Plan(calls_of(before), tuple(steps), calls_of(after), sum(segment.pairs for segment in local))
 
 
-def _held(spans: tuple[Span, ...]) -> Held:
-    held: Held = defaultdict(list)
-    for span, row in zip(spans, accumulate((span.tokens for span in spans), initial=0)):
-        held[span.first].append((span, row))
-    return held
+def _held(runs: tuple[range, ...]) -> Held:
+    return [(run, row - run.start) for run, row in zip(runs, accumulate(map(len, runs), initial=0))]
 
 
-def _blocks(queries: Held, keys: Held, band: Band) -> Iterator[tuple[range, range, Band]]:
-    """Each pair of spans from one document, with the mask restated in the two ranks' row numbers."""
-    for document, q_spans in queries.items():
-        for k, k_row in keys.get(document, ()):
-            for q, q_row in q_spans:
-                shift = (q_row - q.start) - (k_row - k.start)
-                yield range(q_row, q_row + q.tokens), range(k_row, k_row + k.tokens), band.shifted(shift)
+def _blocks(mask: Mask, queries: Held, keys: Held) -> Iterator[Slice]:
+    """The part of the mask between two ranks' tokens, restated in their row numbers."""
+    starts = [run.start for run, _ in keys]
+    for run, q_shift in queries:
+        for q, seen, band in mask.rows(run):
+            for held, k_shift in keys[max(bisect_right(starts, seen.start) - 1, 0) : bisect_left(starts, seen.stop)]:
+                if k := overlap(seen, held):
+                    yield Slice(_moved(q, q_shift), _moved(k, k_shift), band.shifted(q_shift - k_shift))
 
 
-def _distances(spans: Partition, band: Band) -> list[int]:
-    """The ring distances over which any rank needs a row."""
-    ranks = len(spans)
-    pieces = sorted(
-        (span, rank) for rank in range(ranks) for span in spans[rank] if span.tokens < span.last - span.first
-    )
-    found = {0}
-    for index, (later, later_rank) in enumerate(pieces):
-        for earlier, earlier_rank in (pieces[i] for i in range(index - 1, -1, -1)):
-            if earlier.first != later.first or later.start - (earlier.stop - 1) > band.farthest:
-                break
-            found.add((later_rank - earlier_rank) % ranks)
-            if band.nearest < 0:
-                found.add((earlier_rank - later_rank) % ranks)
-        if len(found) == ranks:
-            break
-    return sorted(found - {0})
-
-
-def _union(runs: Iterable[range]) -> Rows:
-    merged: list[range] = []
-    for run in sorted(filter(None, runs), key=lambda run: run.start):
-        if merged and run.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
-        else:
-            merged.append(run)
-    return Rows(tuple(merged))
+def _moved(run: range, by: int) -> range:
+    return range(run.start + by, run.stop + by)
 
 
 def _renumbered(segments: list[Segment], fetch: Rows) -> Iterator[Segment]:
@@ -162,7 +150,7 @@ def _halves(segments: list[Segment]) -> tuple[list[Segment], list[Segment]]:
     return segments[:index] + top, bottom + segments[index + 1 :]
 
 
-def _calls(segments: Iterable[Segment]) -> tuple[Call, ...]:
+def calls_of(segments: Iterable[Segment]) -> tuple[Call, ...]:
     """Batch segments by window. A further call is opened only where two of them share queries."""
     batches: dict[Window, list[list[Segment]]] = defaultdict(list)
     for segment in _coalesced(segments):

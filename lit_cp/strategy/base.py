@@ -1,6 +1,7 @@
 """What the Trainer and Fabric strategies share: their arguments, the mesh, and how values are reduced."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import fields
 from datetime import timedelta
 from typing import Any, Literal
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lit_cp.comm.agreement import agree, host_group
+from lit_cp.comm.agreement import agree
+from lit_cp.comm.groups import host_group
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.kernels.base import Softmax
+from lit_cp.kernels.base import Kind
 from lit_cp.kernels.choose import candidates
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
 from lit_cp.strategy import private
@@ -71,7 +73,7 @@ class ContextParallelBase:
             context_parallel_size: ranks that share each sequence; "auto" is all that tensor parallelism leaves.
             tensor_parallel_size: ranks that share each weight matrix, following the model's tp_plan.
             ulysses_size: 1 is ring attention, context_parallel_size or "all" is Ulysses, and another divisor a hybrid.
-                "auto" picks the size that sends least, inside a node, with equally many heads on each rank.
+                "auto" gives each batch the size that sends least, inside a node, with equally many heads on each rank.
             fp8: send attention's forward activations as FP8. This is the one option that is not exact.
             activation_checkpointing: recompute each layer in backward. "keep_attention" recomputes all but attention.
                 "auto" recomputes, and then offloads, only as many layers as memory demands.
@@ -134,12 +136,17 @@ class ContextParallelBase:
 
     def describe(self, precision: str, head_dim: int = 64) -> str:
         dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
-        kernels = candidates(self.options.kernel, self.root_device, dtype or torch.float32, head_dim, Softmax(1.0))
-        names = [kernel.name for kernel in kernels]
-        kernel = (
-            f"{names[1]}, or cudnn for shapes that repeat" if names[0] == "cudnn" != self.options.kernel else names[0]
-        )
-        return f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
+        dtype = dtype or next((p.dtype for p in self._parameters() if p.is_floating_point()), torch.float32)
+        *fused, tiled = candidates(self.options.kernel, Kind(self.root_device, dtype, head_dim, head_dim))
+        names = [kernel.name for kernel in fused or [tiled]]
+        kernel = f"the fastest of {', '.join(names)}" if self.options.kernel == "auto" and fused[1:] else names[0]
+        text = f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
+        if len(sizes := self.group.ulysses_sizes) > 1:
+            text += f"; each batch takes the Ulysses size of {sizes} that sends least"
+        return text
+
+    def _parameters(self) -> Iterator[nn.Parameter]:
+        return iter(()) if (model := getattr(self, "model", None)) is None else model.parameters()
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """By default over the data ranks, so that each sample appears once."""

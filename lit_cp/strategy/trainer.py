@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from lit_cp.comm.agreement import agree, failing_together, gather_objects
 from lit_cp.models.batches import require_same_batch
-from lit_cp.models.parallelize import Parallelized, settle_ulysses_size
+from lit_cp.models.parallelize import Parallelized, expect_attention
 from lit_cp.strategy import gradients, loaders, preemption, private, signals
 from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
 from lit_cp.strategy.checkpoints import finding, folder, settings, state, writing
@@ -78,7 +78,7 @@ class ContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # ty
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._until_done.enter_context(signals.listening_for_ctrl_c(speak=self.is_global_zero))
         private.give_device_mesh(self.lightning_module, self.device_mesh)
-        settle_ulysses_size(self.lightning_module, self.mesh, self.options)
+        expect_attention(self.lightning_module, self.mesh)
 
     def setup(self, trainer: Trainer) -> None:
         self.startup.meet()

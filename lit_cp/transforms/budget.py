@@ -76,7 +76,8 @@ class Budget:
             self._size, self._room, self._first, self._plan = max(*sizes, 1), min(rooms), index, []
             widest = max(block.width for block in self._stack) / call.hidden.shape[-1]
             self._tight = _WIDTHS * widest * self._size > self._room
-            self._case = (round(math.log2(self._size) * _SIZES_AN_OCTAVE), self._tight, call.module.training)
+            octave = round(math.log2(self._size) * _SIZES_AN_OCTAVE)
+            self._case = (octave, self._tight, call.module.training, call.ulysses_size)
         self._last = index
         return self._tight
 

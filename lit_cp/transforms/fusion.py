@@ -65,7 +65,7 @@ class Fusion:
         if tiled or block.experts or has_foreign_hooks(block.module):
             units = [part for part in parts if not has_foreign_hooks(part)]
         keys: dict[nn.Module, Any] = {unit: (block.kind, type(unit)) for unit in units}
-        case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype)
+        case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
         if case not in self._verdicts:
             self._try(case, call, keys, run)
         return {unit: partial(self._fused, key) for unit, key in keys.items()} if self._verdicts.get(case) else {}

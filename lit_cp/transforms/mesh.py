@@ -5,8 +5,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from lit_cp.comm.groups import split
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
 from lit_cp.private import set_timeout
@@ -68,24 +69,25 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
     data, context, tensor = degrees
     grid = torch.arange(data * context * tensor, device="cpu").view(degrees)
 
-    def group_along(*dims: int) -> dist.ProcessGroup:
-        ranks = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
-        return dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=timeout)[0]
+    world = dist.group.WORLD
+    assert world is not None
+    set_timeout(world, timeout)
+
+    def group_along(grid: torch.Tensor, *dims: int, purpose: str = "ranks") -> dist.ProcessGroup:
+        parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2).tolist()
+        return world if len(parts) == 1 and purpose == "ranks" else split(world, parts, purpose, timeout)
 
     shape = {"data_parallel": data * context}
     if options.shard_size not in ("auto", data * context):
         shape = {"replicate": data * context // int(options.shard_size), "shard": int(options.shard_size)}
-    device_mesh = init_device_mesh(device.type, (*shape.values(), tensor), mesh_dim_names=(*shape, "tensor_parallel"))
-    for process_group in device_mesh.get_all_groups():
-        set_timeout(process_group, timeout)  # a mesh gives its groups the default one
+    # Weights travel apart from the small messages by which ranks agree, so that one is never taken for the other.
+    weights = grid.view(*shape.values(), tensor)
+    groups = [group_along(weights, dim, purpose="weights") for dim in range(weights.ndim)]
+    device_mesh = DeviceMesh.from_group(groups, device.type, weights, mesh_dim_names=(*shape, "tensor_parallel"))
 
-    # "auto" is a ring until the model's heads are known.
-    ulysses = (
-        1 if options.ulysses_size == "auto" else context if options.ulysses_size == "all" else options.ulysses_size
-    )
-    group = ContextParallelGroup(group_along(1), ulysses, options.fp8, kernel=options.kernel)
-    assert dist.group.WORLD is not None
+    ulysses = context if options.ulysses_size == "all" else options.ulysses_size
+    group = ContextParallelGroup(group_along(grid, 1), ulysses, options.fp8, kernel=options.kernel)
     return Mesh(
-        degrees, device, ranks_per_node, device_mesh, group,
-        world=dist.group.WORLD, data=group_along(0), peers=group_along(1, 2), replicas=group_along(0, 1),
+        degrees, device, ranks_per_node, device_mesh, group, world,
+        data=group_along(grid, 0), peers=group_along(grid, 1, 2), replicas=group_along(grid, 0, 1),
     )  # fmt: skip

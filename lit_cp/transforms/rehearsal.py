@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.context.kept import Kept
+from lit_cp.context.layout import Layout
 from lit_cp.private import tree_leaves, tree_map_only
 from lit_cp.transforms import rng
 from lit_cp.transforms.fsdp import local_part
@@ -42,6 +43,12 @@ class Call:
     @property
     def tokens(self) -> int:
         return self.hidden.shape[:-1].numel()
+
+    @property
+    def ulysses_size(self) -> int:
+        """Of the layout among the arguments, or 0. What attention saves depends on it."""
+        layouts = (getattr(x, "layout", x) for x in tree_leaves((self.args, self.kwargs)) if not isinstance(x, Tensor))
+        return next((layout.ulysses_size for layout in layouts if isinstance(layout, Layout)), 0)
 
     def to(self, fn: Callable[..., T]) -> T:
         return fn(*self.args, **self.kwargs)

@@ -6,25 +6,37 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from lit_cp.comm.regions import Move, cross
 from lit_cp.private import tensor_tables, version
 from lit_cp.transforms.modules import is_hf_model, outermost, parameter_uses, wrap_forward
 
 Style = str | tuple[int, ...] | ParallelStyle  # a tuple gives the widths of a fused projection's parts
 
-LINEAR_STYLES: dict[str, Callable[[], ParallelStyle]] = {
-    "colwise": ColwiseParallel,
-    "rowwise": RowwiseParallel,
-    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
-    "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+
+class Linear(NamedTuple):
+    """How a projection is sharded."""
+
+    by_rows: bool
+    move_in: Move | None
+    move_out: Move | None
+    in_torch: Callable[[], ParallelStyle]  # for a subclass, whose own code must see its whole weight as a DTensor
+
+
+LINEAR_STYLES = {
+    "colwise": Linear(False, "keep", None, ColwiseParallel),
+    "rowwise": Linear(True, None, "sum", RowwiseParallel),
+    "colwise_gather_output": Linear(False, "keep", "gather", partial(ColwiseParallel, output_layouts=Replicate())),
+    "rowwise_split_input": Linear(True, "split", "sum", partial(RowwiseParallel, input_layouts=Replicate())),
 }
 FUSED = "packed_colwise"
 SUMMED_PARAMETERS = "replicated_with_grad_allreduce"  # whole on every rank, but applied to this rank's heads alone
@@ -122,36 +134,34 @@ def local_columns(widths: tuple[int, ...], rank: int, ranks: int) -> list[slice]
 
 
 def shard_region(region: Region, mesh: DeviceMesh) -> None:
+    group = mesh.get_group()
+    inputs = _SharedInputs(group, region.input_is_constant)
     for name, style in region.styles.items():
         child = region.child(name)
         if isinstance(style, ParallelStyle):
             parallelize_module(child, mesh, style)
         elif style == SUMMED_PARAMETERS:
             for owner in child.modules():
-                wrap_forward(owner, partial(_with_summed_parameters, owner, mesh))
+                wrap_forward(owner, partial(_with_summed_parameters, owner, group))
         elif style == SUMMED_ROPE_KEY:
-            wrap_forward(child, partial(_with_summed_tail, region.module.config.qk_rope_head_dim, mesh))
+            wrap_forward(child, partial(_with_summed_tail, region.module.config.qk_rope_head_dim, group))
         else:
             widths = region.fused_widths(name)
             for linear in _linears(child, by_rows=str(style).startswith("rowwise")):
                 if widths is None:
-                    parallelize_module(linear, mesh, LINEAR_STYLES[str(style)]())
+                    _shard_linear(linear, LINEAR_STYLES[str(style)], inputs, mesh)
                 else:
                     _shard_fused(linear, widths, mesh)
-    by_columns = [region.child(n) for n, style in region.styles.items() if str(style).startswith("colwise")]
-    if len(by_columns) > 1:
-        shared = _SharedInputs(mesh, region.input_is_constant)
-        wrap_forward(region.module, shared.during)
-        for projection in by_columns:
-            getattr(projection, "base_layer", projection).register_forward_pre_hook(shared.convert, prepend=True)
+    if sum(str(style).startswith("colwise") for style in region.styles.values()) > 1:
+        wrap_forward(region.module, inputs.during)
 
 
 class _SharedInputs:
-    """Column projections of one tensor get one DTensor of it, so that backward adds up their parts and sends once."""
+    """A tensor enters the region once for all its column projections, so that backward sends their sum."""
 
-    def __init__(self, mesh: DeviceMesh, is_constant: bool) -> None:
-        self._mesh, self._is_constant = mesh, is_constant
-        self._seen: list[tuple[Tensor, int, DTensor]] | None = None  # kept no longer than the region's forward
+    def __init__(self, group: dist.ProcessGroup, is_constant: bool) -> None:
+        self._group, self._is_constant = group, is_constant
+        self._seen: list[tuple[Tensor, int, Tensor]] | None = None  # kept no longer than the region's forward
 
     def during(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self._is_constant:  # compiled code cannot see a change in place
@@ -162,17 +172,40 @@ class _SharedInputs:
         finally:
             self._seen = None
 
-    def convert(self, linear: nn.Module, args: tuple[Tensor, ...]) -> tuple[DTensor] | None:
-        (x,) = args
-        if self._seen is None or isinstance(x, DTensor) or not (x.requires_grad and torch.is_grad_enabled()):
-            return None
+    def enter(self, move: Move, x: Tensor) -> Tensor:
+        if self._seen is None or move != "keep" or not (x.requires_grad and torch.is_grad_enabled()):
+            return cross(move, x, self._group)
         changes = 0 if torch.compiler.is_compiling() else version(x)
-        for earlier, changes_then, converted in self._seen:
+        for earlier, changes_then, entered in self._seen:
             if earlier is x and changes_then == changes:
-                return (converted,)
-        converted = DTensor.from_local(x, self._mesh, [Replicate()], run_check=False)
-        self._seen.append((x, changes, converted))
-        return (converted,)
+                return entered
+        self._seen.append((x, changes, cross(move, x, self._group)))
+        return self._seen[-1][2]
+
+
+def _distribute(linear: nn.Module, mesh: DeviceMesh, by_rows: bool) -> None:
+    for name, value in list(linear.named_parameters()):
+        placement = Shard(0) if not by_rows else Shard(1) if name == "weight" else Replicate()
+        setattr(linear, name, nn.Parameter(distribute_tensor(value.detach(), mesh, [placement]), value.requires_grad))
+
+
+def _shard_linear(linear: Any, style: Linear, inputs: _SharedInputs, mesh: DeviceMesh) -> None:
+    if type(linear) is not nn.Linear or "forward" in vars(linear):
+        parallelize_module(linear, mesh, style.in_torch())
+        return
+    _distribute(linear, mesh, style.by_rows)
+    group = mesh.get_group()
+
+    def project(_: object, x: Tensor) -> Tensor:
+        if isinstance(x, DTensor):  # from a ParallelStyle before it
+            x = x.redistribute(placements=[Replicate() if style.move_in else Shard(-1)]).to_local()
+        x = x if style.move_in is None else inputs.enter(style.move_in, x)
+        bias = None if linear.bias is None else linear.bias.to_local()
+        out = F.linear(x, linear.weight.to_local(), None if style.by_rows else bias)
+        out = out if style.move_out is None else cross(style.move_out, out, group)
+        return out + bias.to(out.dtype) if style.by_rows and bias is not None else out
+
+    wrap_forward(linear, project)
 
 
 def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:
@@ -187,33 +220,27 @@ def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:
     return [module.base_layer, *(module.lora_A if by_rows else module.lora_B).values()]
 
 
-def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The identity, whose backward sums over the tensor ranks."""
-    return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
-
-
 def _with_summed_parameters(
-    module: Any, mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    module: Any, group: dist.ProcessGroup, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     table, _ = tensor_tables(module)
     parameters = {name: value for name, value in table.items() if value is not None}
-    table.update({name: _summing_gradient(value, mesh) for name, value in parameters.items()})
+    table.update({name: cross("keep", value, group) for name, value in parameters.items()})
     try:
         return forward(*args, **kwargs)
     finally:
         table.update(parameters)
 
 
-def _with_summed_tail(width: int, mesh: DeviceMesh, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+def _with_summed_tail(width: int, group: dist.ProcessGroup, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     out = forward(x)
-    return torch.cat([out[..., :-width], _summing_gradient(out[..., -width:], mesh)], -1)
+    return torch.cat([out[..., :-width], cross("keep", out[..., -width:], group)], -1)
 
 
 def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], mesh: DeviceMesh) -> None:
     """Stored in its own row order, so that checkpoints need no conversion. Each forward picks out this rank's rows."""
-    for name, value in list(linear.named_parameters()):
-        setattr(linear, name, nn.Parameter(distribute_tensor(value.detach(), mesh, [Shard(0)]), value.requires_grad))
-    columns = local_columns(widths, mesh.get_local_rank(), mesh.size())
+    _distribute(linear, mesh, by_rows=False)
+    columns, group = local_columns(widths, mesh.get_local_rank(), mesh.size()), mesh.get_group()
 
     def mine(parameter: Any) -> Tensor:
         whole = parameter.full_tensor(grad_placements=[Partial()])
@@ -221,7 +248,7 @@ def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], mesh: DeviceMesh) -
 
     def project(_: object, x: Tensor) -> Tensor:
         return F.linear(
-            _summing_gradient(x, mesh), mine(linear.weight), None if linear.bias is None else mine(linear.bias)
+            cross("keep", x, group), mine(linear.weight), None if linear.bias is None else mine(linear.bias)
         )
 
     wrap_forward(linear, project)

@@ -12,7 +12,7 @@ from lit_cp.kernels import cpu
 from lit_cp.plan import heads
 from lit_cp.plan.degrees import divisors
 from tests import ranks
-from tests.context.sharded import assert_exact, attend, errors
+from tests.context.sharded import assert_exact, attend, bytes_in, errors, messages
 from tests.oracle import Case, cases, dense, visible_pairs
 
 MODES = {"ring": 1, "hybrid": 2, "ulysses": 4}  # Ulysses sizes on four ranks
@@ -41,6 +41,13 @@ def test_each_option_alone_equals_dense_attention():
     plain = Case([37, 2, 90])
     alone = [{"options": option} for option in ({"window": 9}, {"scale": 0.05}, {"softcap": 2.0})]
     alone += [{"sinks": True}, {"value_dim": 4}, {"causal": False}, {"causal": False, "options": {"window": 9}}]
+    masks = [
+        {"chunk": 16},
+        {"window": 9},
+        {"bidirectional": [(0, 20), (39, 80)]},
+        {"bidirectional": [(50, 60), (55, 129)]},
+    ]
+    alone += [{"mask": mask} for mask in masks]
     ranks.run(4, check_every_split, plain, *(replace(plain, **change) for change in alone))
 
 
@@ -130,24 +137,29 @@ def test_dropout_follows_the_seed_differs_between_shards_and_survives_recomputat
 
 
 def check_with_poisoned_buffers():
-    real, unwaited = dist.all_to_all_single, []
+    real, unwaited = dist.batch_isend_irecv, []
 
     class Deferred:
         """Reads its input and writes its output only when it is waited on. Until then the output is NaN."""
 
-        def __init__(self, output, message, *args, async_op):
-            self.output, self.message, self.sent = output, message, message.clone()
-            self.arrived = torch.empty_like(output)
-            real(self.arrived, message, *args)
-            output.fill_(255)
+        def __init__(self, ops):
+            self.ops, self.buffers = ops, [op.tensor for op in ops]
+            for op in ops:
+                op.tensor = op.tensor.clone()
+            for work in real(ops):
+                work.wait()
+            for op, buffer in zip(ops, self.buffers):
+                if op.op is dist.irecv:
+                    buffer.fill_(255)
             unwaited.append(self)
 
         def wait(self):
-            assert torch.equal(self.message, self.sent)
-            self.output.copy_(self.arrived)
+            for op, buffer in zip(self.ops, self.buffers):
+                assert op.op is dist.irecv or torch.equal(buffer, op.tensor)
+                buffer.copy_(op.tensor)
             unwaited.remove(self)
 
-    with mock.patch.object(dist, "all_to_all_single", Deferred):
+    with mock.patch.object(dist, "batch_isend_irecv", lambda ops: [Deferred(ops)]):
         check_every_split(Case([90, 7], heads=12, kv_heads=3, sinks=True))
         assert all(x.isfinite().all() for x in attend(Case([90]), 2, torch.float32, group={"fp8": True}))
     assert not unwaited
@@ -157,16 +169,16 @@ def test_no_buffer_is_read_before_it_is_waited_on():
     ranks.run(4, check_with_poisoned_buffers)
 
 
-def bytes_sent(case, ulysses_size, dtype=torch.float32, fp8=False):
+def bytes_sent(case, ulysses_size, dtype=torch.float32, fp8=False, **group):
     """To other ranks: in forward, and in backward."""
-    layout = lit_cp.ContextParallelGroup(None, ulysses_size, fp8).layout(case.bounds[-1], True, case.bounds)
+    group = lit_cp.ContextParallelGroup(None, ulysses_size, fp8, **group)
+    layout = group.layout(case.bounds[-1], True, case.bounds, **case.mask)
     q, k, v = (layout.shard(x).to(dtype).requires_grad_() for x in case.tensors()[:3])
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with messages() as forward:
         out = lit_cp.attention(q, k, v, layout, **case.options)
-        forward = spy.call_count
+    with messages() as backward:
         out.sum().backward()
-    sent = [sum(call.args[3]) - call.args[3][dist.get_rank()] for call in spy.call_args_list]
-    return torch.tensor([sum(sent[:forward]), sum(sent[forward:])])
+    return torch.tensor([bytes_in(forward), bytes_in(backward)])
 
 
 def test_only_needed_rows_travel():
@@ -174,6 +186,26 @@ def test_only_needed_rows_travel():
     assert sum(ranks.run(2, bytes_sent, Case([256]), 1)).tolist() == [192 * row, 2 * 192 * row]
     assert sum(ranks.run(2, bytes_sent, Case([256], options={"window": 11}), 1)).tolist() == [20 * row, 40 * row]
     assert sum(ranks.run(2, bytes_sent, Case([64] * 4), 1)).tolist() == [0, 0]
+    assert sum(ranks.run(2, bytes_sent, Case([256], mask={"chunk": 64}), 1)).tolist() == [0, 0]
+    assert sum(ranks.run(2, bytes_sent, Case([512], mask={"window": 11}), 1)).tolist() == [10 * row, 20 * row]
+
+
+def check_auto_against_each_size():
+    chosen = []
+    for case in (Case([256]), Case([30] * 8), Case([256], mask={"window": 9}), Case([200, 20, 36])):
+        case = replace(case, heads=8, kv_heads=4)
+        heads = {"heads": (8, 4)}
+        sent = {size: bytes_sent(case, size, **heads).sum() for size in (1, 2, 4, "auto")}
+        for total in sent.values():
+            dist.all_reduce(total)
+        assert sent["auto"] == min(sent.values())
+        assert_exact(attend(case, "auto", group=heads), case.expected())
+        chosen.append(next(size for size in sent if sent[size] == sent["auto"]))
+    return chosen
+
+
+def test_auto_gives_each_batch_the_ulysses_size_that_sends_least():
+    assert ranks.run(4, check_auto_against_each_size)[0][:3] == [4, 1, 1]
 
 
 @modes
@@ -206,14 +238,15 @@ def test_ulysses_makes_any_function_sequence_parallel(size):
 def check_disagreement():
     group, odd = lit_cp.ContextParallelGroup(), dist.get_rank() == 1
 
-    def call(length=32, bounds=None, heads=2, **options):
-        layout = group.layout(length, cu_seqlens=bounds)
+    def call(length=32, bounds=None, heads=2, bidirectional=(), **options):
+        layout = group.layout(length, cu_seqlens=bounds, bidirectional=bidirectional)
         return lit_cp.attention(*[layout.shard(torch.ones(1, length, heads, 8))] * 3, layout, **options)
 
     for difference, message in [
         ({"length": 48}, "sequence length.*rank 0 has 32, rank 1 has 48"),
         ({"bounds": [0, 5, 32]}, r"document bounds.*\(0, 5, 32\)"),
         ({"heads": 4}, "heads"),
+        ({"bidirectional": [(3, 9)]}, "mask.*bidirectional"),
         ({"window": 3}, "window"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -259,6 +292,17 @@ def test_bad_arguments_are_refused(change, message):
 def test_bad_document_bounds_are_refused(bounds):
     with pytest.raises(ValueError, match="cu_seqlens"):
         lit_cp.ContextParallelGroup().layout(8, cu_seqlens=bounds)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [{"chunk": 0}, {"chunk": 2.0}, {"window": True}]
+    + [{"bidirectional": bad} for bad in ([1, 2], [(1, 2, 3)], [(5, 2)], [(-1, 2)], [(1, 9)], [(0.5, 2)], True)],
+    ids=str,
+)
+def test_bad_masks_are_refused(mask):
+    with pytest.raises(ValueError, match=next(iter(mask))):
+        lit_cp.ContextParallelGroup().layout(8, **mask)
 
 
 def test_strided_inputs_and_autocast_behave_as_in_sdpa():

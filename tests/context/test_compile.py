@@ -2,13 +2,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import lit_cp
 from tests import ranks
-from tests.context.sharded import assert_exact, attend
+from tests.context.sharded import assert_exact, attend, messages
 from tests.oracle import Case
 
 
@@ -52,12 +51,12 @@ def test_a_block_compiles_with_inductor():
 
 
 def exchanges(block, ulysses_size):
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with messages() as sent:
         assert_exact(attend(Case([64]), ulysses_size, attention=block), Case([64]).expected())
-    return spy.call_count
+    return len(sent)
 
 
 @pytest.mark.parametrize("ulysses_size", [1, 2])
 def test_keeping_attention_makes_recomputation_send_nothing(ulysses_size):
     none, selective, full = (ranks.run(2, exchanges, block, ulysses_size)[0] for block in (plain, kept, checkpointed))
-    assert none == selective < full
+    assert 0 < none == selective < full

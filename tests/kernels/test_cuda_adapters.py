@@ -1,5 +1,6 @@
 """The CUDA adapters, run on the CPU against stand-ins that enforce what the real kernels demand."""
 
+import warnings
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -8,8 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lit_cp.kernels import choose, cudnn, flash_attn, torch_flash
-from lit_cp.kernels.base import Softmax
+from lit_cp.context import kernels
+from lit_cp.kernels import choose, cudnn, flash_attn, rows
+from lit_cp.kernels.base import Kind
+from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import plan
 from tests import ranks
 from tests.context.sharded import attend, errors
@@ -99,6 +102,7 @@ def flash_attn_package(version):
 
     def fwd(q, k, v, **given):
         settings = [given.pop(name) for name in common]
+        assert given.pop("sm_margin", 0) == 0 or version == 3
         assert given == {2: {"dropout_p": 0.0}, 3: {}, 4: {"return_lse": True}}[version]
         assert (-1 if version == 4 else None) not in settings[6:8]
         return *forward(q, k, v, *settings), None, None
@@ -106,6 +110,7 @@ def flash_attn_package(version):
     def bwd(dout, q, k, v, out, dq, dk, dv, **given):
         settings = [given.pop("is_causal" if (name, version) == ("causal", 3) else name) for name in common]
         lse = given.pop("lse" if version == 4 else "softmax_lse")
+        assert given.pop("sm_margin", 0) == 0 or version == 3
         assert given == ({"dropout_p": 0.0, "alibi_slopes": None, "deterministic": False} if version == 2 else {})
         for target, gradient in zip((dq, dk, dv), backward(dout, q, k, v, out, lse, *settings)):
             target.copy_(gradient)
@@ -121,10 +126,13 @@ def check_adapter(name):
         Case([100, 5], causal=False, dim=6, value_dim=10, options={"window": 20}),
         *[Case([40], options={"softcap": 2.0})] * name.startswith("flash-attn"),
     ]
-    chosen = cudnn.CudnnKernel(0) if name == "cudnn" else next(k for k in choose.KERNELS if k.name == name)
+    chosen = next(kernel for kernel in choose.KERNELS if kernel.name == name)
+    able = [chosen, choose.KERNELS[4], choose.TILED] if name == "cudnn" else [chosen, choose.TILED]
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch("lit_cp.context.operator.candidates", return_value=[chosen, torch_flash.TorchFlashKernel()]),
+        warnings.catch_warnings(action="error"),  # so it passes its trial too
+        mock.patch.object(kernels, "candidates", lambda name, kind: able),
+        mock.patch.object(cudnn, "SIDES", (64, 16)),
         mock.patch.object(flash_attn, "_installed", lambda module: flash_attn_package(int(name[-1]))),
         mock.patch.object(
             type(chosen), "fused_backward", autospec=True, side_effect=type(chosen).fused_backward
@@ -136,7 +144,10 @@ def check_adapter(name):
         library.impl("_scaled_dot_product_cudnn_attention_backward", cudnn_backward, "CPU")
         for case in cases:
             for ulysses_size in (1, 2, dist.get_world_size()):
-                assert errors(attend(case, ulysses_size, torch.bfloat16), case.expected()).max() < 0.02, case
+                assert (
+                    errors(attend(case, ulysses_size, torch.bfloat16, group={"kernel": name}), case.expected()).max()
+                    < 0.02
+                ), case
     assert used.called
 
 
@@ -148,31 +159,34 @@ def test_adapter_meets_its_kernels_demands_and_is_exact(name):
 @pytest.mark.parametrize(
     ("capability", "installed", "options", "expected"),
     [
-        ((9, 0), False, {}, ["cudnn", "torch-flash", "tiled"]),
-        ((9, 0), True, {"softcap": 30.0}, ["flash-attn-3", "flash-attn-4", "flash-attn-2", "tiled"]),
-        ((8, 0), True, {}, ["flash-attn-2", "torch-flash", "tiled"]),
-        ((9, 0), True, {"dropout_p": 0.1}, ["torch-flash", "tiled"]),
+        ((9, 0), False, {}, ["cudnn", "torch-flash"]),
+        ((9, 0), False, {"softcap": True}, ["flex"]),
+        ((8, 9), False, {"head_dim": 256}, ["torch-flash", "flex"]),
+        ((9, 0), True, {"head_dim": 512}, ["flex"]),
+        ((9, 0), True, {"softcap": True}, ["flash-attn-3", "flash-attn-4", "flash-attn-2", "flex"]),
+        ((10, 0), True, {"head_dim": 256}, ["flash-attn-4", "flash-attn-2", "torch-flash", "flex"]),
+        ((8, 0), True, {}, ["flash-attn-2", "torch-flash"]),
+        ((9, 0), True, {"dropout": True}, ["torch-flash"]),
     ],
 )
-def test_the_fastest_kernel_that_supports_the_call_comes_first(monkeypatch, capability, installed, options, expected):
+def test_the_kernels_that_a_card_tries(monkeypatch, capability, installed, options, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(flash_attn.FlashAttnKernel, "_is_installed", lambda self: installed)
-    call = (torch.device("cuda"), torch.bfloat16, 128, Softmax(1.0, **options))
-    assert [kernel.name for kernel in choose.candidates("auto", *call)] == expected
-    assert choose.candidates("tiled", *call)[0].name == "tiled"
+    monkeypatch.setattr(rows, "has_triton", lambda: True)
+    kind = Kind(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**options)
+    assert [kernel.name for kernel in choose.candidates("auto", kind)] == [*expected, "tiled"]
+    assert choose.candidates("tiled", kind) == [choose.TILED]
     with pytest.raises(ValueError, match="Use 'auto' or one of"):
-        choose.candidates("cpu", *call)
+        choose.candidates("cpu", kind)
 
 
-def test_cudnn_takes_a_shape_only_once_it_has_repeated():
-    (call,), q = plan((0, 16384), True, None, 1, 0).before, torch.empty(16384, 32, 128, device="meta")
-    taken = [cudnn.CudnnKernel().suits(call, q) for _ in range(200)]
-    assert not any(taken[:64]) and taken[-1]
-
-
-def test_the_tiled_kernel_warns_once_of_what_would_be_faster():
-    choose._warn_once.cache_clear()
-    with pytest.warns(UserWarning, match="is faster") as caught:
-        for _ in range(2):
-            attend(Case([5], options={"softcap": 1.0}), 1)
-    assert len(caught) == 1
+def test_cudnn_gets_most_of_any_long_document_in_twelve_shapes():
+    shapes, ranking = set(), choose.Ranking.fixed([cudnn.CudnnKernel(), choose.TILED])
+    for tokens in range(100_000, 1_000_000, 37_123):
+        mask, pairs = Mask.of((0, tokens, tokens + 5000, tokens + 5001)), {"cudnn": 0, "tiled": 0}
+        calls = plan(mask, mask, 1, 0).before
+        for kernel, call in (launch for whole in calls for launch in ranking.launches(whole, torch.empty(0))):
+            pairs[kernel.name] += sum(segment.pairs for segment in call.segments())
+            shapes |= {(len(call.q), len(call.k), call.window)} if kernel.name == "cudnn" else set()
+        assert sum(pairs.values()) == mask.pairs_before(mask.tokens) < 1.1 * pairs["cudnn"]
+    assert 9 <= len(shapes) <= 12

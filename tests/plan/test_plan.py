@@ -6,12 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_cp.plan.degrees import choose_ulysses, fit_degrees
+from lit_cp.plan.degrees import fit_degrees
 from lit_cp.plan.heads import shares, stages
-from lit_cp.plan.mask import ANTICAUSAL, CAUSAL
+from lit_cp.plan.mask import Mask
+from lit_cp.plan.needs import fetched_rows
 from lit_cp.plan.partition import partition
 from lit_cp.plan.schedule import plan
-from tests.oracle import documents, visible_pairs
+from lit_cp.plan.segments import ANTICAUSAL, CAUSAL
+from lit_cp.plan.traffic import Expected, Layer
+from tests.oracle import documents, masks, visible_pairs
 
 
 def long_tailed(seed, tokens, spread):
@@ -21,13 +24,35 @@ def long_tailed(seed, tokens, spread):
     return tuple(bounds)
 
 
-@settings(max_examples=150)
-@given(documents, st.booleans(), st.none() | st.integers(1, 50), st.integers(1, 9))
-def test_plans_cover_each_visible_pair_once_and_fetch_only_rows_that_are_used(lengths, causal, window, ranks):
-    bounds = tuple(accumulate(lengths, initial=0))
-    owned = [[t for span in spans for t in range(span.start, span.stop)] for spans in partition(bounds, causal, ranks)]
+def mask_of(bounds, causal=True, window=None, **rest):
+    return Mask.of(bounds, causal, **rest).within(window)
+
+
+@st.composite
+def two_masks(draw):
+    """The documents' bounds, causal, and the other arguments of two masks."""
+    bounds = tuple(accumulate(draw(documents), initial=0))
+    return bounds, draw(st.booleans()), draw(masks(bounds[-1])), draw(masks(bounds[-1]))
+
+
+@given(two_masks())
+def test_a_mask_counts_each_querys_keys(drawn):
+    bounds, causal, options, _ = drawn
+    mask, keys = mask_of(bounds, causal, **options), visible_pairs(bounds, causal, **options).sum(1).tolist()
+    assert [mask.pairs_before(token) for token in range(bounds[-1] + 1)] == [0, *accumulate(keys)]
+    assert mask == mask_of(bounds, causal, **options) and hash(mask) == hash(mask_of(bounds, causal, **options))
+
+
+@settings(max_examples=200)
+@given(two_masks(), st.booleans(), st.integers(1, 9))
+def test_plans_cover_each_visible_pair_once_and_fetch_only_rows_that_are_used(drawn, dealt_by_another, ranks):
+    bounds, causal, options, others = drawn
+    mask = mask_of(bounds, causal, **options)
+    dealt_by = mask_of(bounds, causal, **others) if dealt_by_another else mask
+    owned = [[t for run in runs for t in run] for runs in partition(dealt_by, ranks)]
     assert sorted(t for tokens in owned for t in tokens) == list(range(bounds[-1]))
-    plans = [plan(bounds, causal, window, ranks, rank) for rank in range(ranks)]
+    plans = [plan(dealt_by, mask, ranks, rank) for rank in range(ranks)]
+    assert sum(step.fetch for mine in plans for step in mine.steps) == fetched_rows(mask, partition(dealt_by, ranks))
     counts = torch.zeros(bounds[-1], bounds[-1], dtype=torch.int64)
 
     def count(calls, queries, keys):
@@ -51,37 +76,58 @@ def test_plans_cover_each_visible_pair_once_and_fetch_only_rows_that_are_used(le
             source = (rank - step.distance) % ranks
             fetched = [owned[source][row] for run in plans[source].steps[index].send.runs for row in run]
             assert count(step.calls, owned[rank], fetched) == set(range(step.fetch)) and step.fetch == len(fetched)
-    assert torch.equal(counts, visible_pairs(bounds, causal, window).long())
+    assert torch.equal(counts, visible_pairs(bounds, causal, **options).long())
+
+
+def assert_balanced(bounds, causal, ranks, limit, window=None):
+    edges, position = torch.tensor(bounds), torch.arange(bounds[-1])
+    document = torch.bucketize(position, edges, right=True)
+    before, after = position - edges[document - 1], edges[document] - 1 - position
+    reach = (window or bounds[-1]) - 1
+    keys = 1 + before.clamp(max=reach) + (0 if causal else after.clamp(max=reach))
+    owned = partition(mask_of(bounds, causal, window), ranks)
+    for cost in (keys, torch.ones_like(keys)):
+        assert (
+            max(sum(cost[run.start : run.stop].sum() for run in runs) for runs in owned) <= limit * cost.sum() / ranks
+        )
 
 
 @pytest.mark.parametrize("ranks", [8, 24, 64, 256])
+@pytest.mark.parametrize("window", [None, 700])
 @pytest.mark.parametrize("causal", [True, False])
-def test_long_tailed_documents_are_balanced_within_five_percent(ranks, causal):
+def test_long_tailed_documents_are_balanced_within_five_percent(ranks, causal, window):
     for seed, spread in enumerate([0.5, 1.0, 1.5, 2.0, 2.5, 3.0]):
-        spans = partition(long_tailed(seed, 2048 * ranks, spread), causal, ranks)
-        tokens = [sum(s.stop - s.start for s in held) for held in spans]
-        pairs = [
-            sum(
-                sum(range(s.start - s.first + 1, s.stop - s.first + 1)) if causal else s.tokens * (s.last - s.first)
-                for s in held
-            )
-            for held in spans
-        ]
-        assert max(tokens) <= 1.05 * sum(tokens) / ranks and max(pairs) <= 1.05 * sum(pairs) / ranks
+        assert_balanced(long_tailed(seed, 2048 * ranks, spread), causal, ranks, 1.05, window)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("ranks", "window"), [(2, 512), (4, 2000), (8, 4096)])
+def test_one_document_is_balanced_under_a_window(causal, ranks, window):
+    assert_balanced((0, 8192), causal, ranks, 1.02, window)
 
 
 def test_one_causal_document_is_a_zigzag():
-    assert [[span[:2] for span in held] for held in partition((0, 800), True, 2)] == [
-        [(0, 200), (600, 800)],
-        [(200, 600)],
-    ]
+    assert partition(Mask.of((0, 800)), 2) == ((range(200), range(600, 800)), (range(200, 600),))
+
+
+def test_a_short_window_takes_one_step_on_a_ring_of_any_size():
+    mask = mask_of((0, 2**23), window=4096)
+    assert [(step.distance, step.fetch) for step in plan(mask, mask, 512, 77).steps] == [(1, 4095)]
 
 
 @pytest.mark.parametrize("window", [None, 700])
 def test_calls_a_step_do_not_grow_with_the_number_of_documents(window):
     for tokens in (2**16, 2**21):
-        mine = plan(long_tailed(0, tokens, 2.0), True, window, 8, 3)
+        mask = mask_of(long_tailed(0, tokens, 2.0), window=window)
+        mine = plan(mask, mask, 8, 3)
         assert max(map(len, (mine.before, mine.after, *(step.calls for step in mine.steps)))) <= 6
+
+
+def test_calls_and_their_keys_do_not_grow_with_the_number_of_bidirectional_blocks():
+    mask = mask_of((0, 2**20), bidirectional=[(start, start + 256) for start in range(7, 2**20 - 300, 300)])
+    mine = plan(mask, mask, 8, 3)
+    for calls in (mine.before, mine.after, *(step.calls for step in mine.steps)):
+        assert len(calls) <= 6 and all(len(call.k) <= 2**20 / 4 for call in calls)
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 10), st.booleans())
@@ -101,7 +147,15 @@ def test_heads_are_even_and_each_kv_head_travels_to_a_rank_once(kv_heads, group,
     [(32, 8, 8, 8, 8), (32, 8, 32, 8, 8), (32, 8, 16, 4, 4), (8, 2, 2, 2, 1), (9, 3, 8, 8, 1), (28, 4, 8, 8, 4)],
 )
 def test_auto_ulysses_stays_in_a_node_and_idles_no_rank(heads, kv_heads, context, per_node, expected):
-    assert choose_ulysses(heads, kv_heads, context, per_node) == expected
+    known = Expected((Layer(heads, kv_heads),), per_node)
+    for mask in (None, Mask.of((0, 2**16))):
+        assert known.cheapest(context, known.ulysses_sizes(context), mask) == expected
+
+
+def test_auto_is_a_ring_for_short_documents_and_for_mostly_windowed_layers():
+    sizes, full, windowed = [1, 2, 4, 8], Layer(32, 8), Layer(32, 8, 1024)
+    assert Expected((full,), 8).cheapest(8, sizes, Mask.of(long_tailed(0, 2**17, 1.0))) == 1
+    assert Expected((full, *[windowed] * 5), 8).cheapest(8, sizes, Mask.of((0, 2**17))) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 The default suite traces the graphs and runs them as they are, since Inductor takes a minute for each.
 """
 
+import re
 import warnings
 from functools import partial
 from unittest import mock
@@ -27,14 +28,14 @@ def fit_fused(make, data, strategy, backend="aot_eager", batch_size=2, **setting
     counter, module = CompileCounterWithBackend(backend), make()
     with mock.patch.object(fusion, "BACKEND", counter), warnings.catch_warnings(record=True, action="always") as caught:
         trainer({"fuse": True} | strategy, **settings).fit(module, DataLoader(data, batch_size))
-    said = [str(warning.message) for warning in caught if "fus" in str(warning.message)]
+    said = [str(warning.message) for warning in caught if re.search("without fusion|not fused", str(warning.message))]
     return weights(module), [graph.code for graph in counter.graphs], said
 
 
 def assert_trains_fused(size, make=Module, data=None, backend="aot_eager", **strategy):
     data = data or samples(form="packed")
     found, graphs, said = zip(*ranks.run(size, fit_fused, make, data, strategy, backend, timeout=380))
-    assert not any(said)
+    assert not any(said), said
     assert all(any("lit_cp.attention" in code for code in own) for own in graphs)
     assert_same_weights(found, one_process(make, data))
     return graphs[0]

@@ -28,6 +28,7 @@ class ShardedMask:
 
     def __init__(self, packing: Packing, attend: Callable[..., Tensor], window: int | None = None) -> None:
         self.packing, self.attend, self.window = packing, attend, window
+        self.layout = packing.layout
 
 
 # Set while the model's backbone runs, which is when it builds its masks. Layers never read it.

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lit_cp.context.attention import attention
-from lit_cp.context.group import ContextParallelGroup, Layout
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.context.layout import Layout
+from lit_cp.plan.traffic import Expected
 
 T = TypeVar("T")
 RANKS = 2
@@ -18,6 +20,7 @@ RANKS = 2
 class ThreadGroup(ContextParallelGroup):
     def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any]) -> None:
         self.size, self.ulysses_size, self.rank = RANKS, 1, rank
+        self.is_auto, self.expected = False, Expected()
         self._barrier, self._board = barrier, board
 
     def share(self, value: T) -> list[T]:
@@ -31,8 +34,9 @@ class ThreadGroup(ContextParallelGroup):
     def all_reduce(self, x: Tensor) -> Tensor:
         return torch.stack(_Share.apply(self, x)).sum(0)
 
-    def layout(self, seq_len: int, causal: bool = True, cu_seqlens: Any = None) -> Layout:
-        return _ThreadLayout(self, tuple(cu_seqlens), causal)
+    def layout(self, *args: Any, **kwargs: Any) -> Layout:
+        made = super().layout(*args, **kwargs)
+        return _ThreadLayout(self, made.bounds, made.causal, mask=made.mask)
 
 
 class _Share(torch.autograd.Function):
@@ -56,7 +60,7 @@ class _ThreadLayout(Layout):
 
 
 def attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:
-    whole = ContextParallelGroup.alone(kernel="tiled").layout(layout.seq_len, layout.causal, layout.bounds)
+    whole = Layout(ContextParallelGroup.alone(kernel="tiled"), layout.bounds, layout.causal, mask=layout.mask)
     return layout.shard(attention(layout.gather(q), layout.gather(k), layout.gather(v), whole, **options))
 
 

@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from lit_cp.comm.agreement import failing_together, host_group
+from lit_cp.comm.agreement import failing_together
+from lit_cp.comm.groups import host_group
 from lit_cp.private import set_element, tree_map_only
 from lit_cp.strategy.checkpoints import writing
 from lit_cp.strategy.checkpoints.location import Location

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from lit_cp.comm.agreement import failing_together, gather_objects, host_group
+from lit_cp.comm.agreement import failing_together, gather_objects
+from lit_cp.comm.groups import host_group
 from lit_cp.strategy.checkpoints.inert import INDEX
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.checkpoints.manifest import (

@@ -1,0 +1,62 @@
+"""Process groups, made by splitting and shared by all that want the same ranks for the same purpose."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lit_cp import private
+
+
+def split(
+    parent: dist.ProcessGroup,
+    parts: Sequence[Sequence[int]],
+    purpose: str,
+    timeout: timedelta | None = None,
+    urgent: bool = False,
+) -> dist.ProcessGroup:
+    """This rank's group among `parts`, which share out the parent's ranks. All of those must call it together.
+
+    However many parts there are, a rank makes one group. An `urgent` one runs on high-priority streams.
+    """
+    members, me = dist.get_process_group_ranks(parent), dist.get_rank(parent)
+    ranks = [members[rank] for rank in next(part for part in parts if me in part)]
+    name, timeout = _name(purpose, members, parts, ranks), timeout or private.timeout_of(parent)
+    if (group := private.group_named(name)) is not None:
+        private.set_timeout(group, timeout)
+        return group
+    backend = dist.get_backend(parent)
+    over_nccl = "nccl" in dist.get_backend_config(parent) and torch.cuda.is_available()
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=urgent) if over_nccl else None
+    with private.naming_groups(name):
+        if over_nccl and parent.bound_device_id is not None:
+            torch.cuda.synchronize()  # NCCL splits only a communicator that is idle
+            return dist.split_group(parent, [list(part) for part in parts], timeout, options, purpose)  # type: ignore
+        group = dist.new_group(ranks, timeout, backend, options, use_local_synchronization=True, group_desc=purpose)
+    if over_nccl:  # it connects at its first operation, which all its ranks must join
+        dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+    return group
+
+
+def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A group of the same ranks that takes CPU tensors. All of them must make the first call together."""
+    if dist.get_backend_config(group) != "cuda:nccl":
+        return group
+    ranks, timeout = dist.get_process_group_ranks(group), private.timeout_of(group)
+    name = _name("host", ranks, [range(len(ranks))], ranks)
+    if (twin := private.group_named(name)) is None:
+        with private.naming_groups(name):
+            return dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True, group_desc="host")
+    private.set_timeout(twin, timeout)
+    return twin
+
+
+def _name(purpose: str, members: list[int], parts: Sequence[Sequence[int]], ranks: list[int]) -> str:
+    """torch's own names count the groups that a rank is in, so ranks that differ in that would never meet.
+
+    The whole split is in the name, so that either all of the parent's ranks find their group made, or none.
+    """
+    whole = sorted(sorted(members[rank] for rank in part) for part in parts)
+    return f"lit_cp-{purpose}-{min(ranks)}-{hashlib.blake2b(repr(whole).encode(), digest_size=8).hexdigest()}"

@@ -1,0 +1,150 @@
+"""Find the fastest kernels on this device: at first use each is compared with the tiled one, and timed."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from lit_cp.comm.agreement import gather_objects
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.context.ring import Ring, Saved
+from lit_cp.kernels.base import Kernel, Kind, Softmax
+from lit_cp.kernels.choose import LONG, TILED, Ranking, candidates
+from lit_cp.plan.mask import Mask
+from lit_cp.plan.schedule import Call, Plan, plan
+from lit_cp.plan.segments import CAUSAL, FULL, Segment
+
+_MARGIN = 1.03  # a kernel must be this much faster to pass the one before it, so that noise seldom decides
+_rankings: WeakKeyDictionary[ContextParallelGroup, dict[tuple[str, Kind], Ranking]] = WeakKeyDictionary()
+
+
+class Verdict(NamedTuple):
+    fault: str | None = None
+    long: float = 0.0  # seconds for each workload
+    short: float = 0.0
+
+
+def kernels_for(group: ContextParallelGroup, kind: Kind) -> Ranking:
+    """The same on all ranks of the group, which must make the first call together, and never changed afterwards."""
+    known = _rankings.setdefault(group, {})
+    if (group.kernel, kind) not in known:
+        known[group.kernel, kind] = _rank(group, kind)
+    return known[group.kernel, kind]
+
+
+def _rank(group: ContextParallelGroup, kind: Kind) -> Ranking:
+    fused = candidates(group.kernel, kind)[:-1]
+    mine = {kernel.name: _examine(kernel, kind, len(fused) > 1) for kernel in fused}
+    everyone = [mine] if group.size == 1 else gather_objects(mine, group.process_group)
+    passed: dict[Kernel, Verdict] = {}
+    for kernel in fused:
+        faults, long, short = zip(*(theirs.get(kernel.name, Verdict("some ranks lack it")) for theirs in everyone))
+        if fault := next(filter(None, faults), None):
+            _warn_once(f"lit_cp does not use the {kernel.name} attention kernel for {kind}, since {fault}.")
+        else:
+            margin = 0 if kernel.name == group.kernel else _MARGIN ** len(passed)
+            passed[kernel] = Verdict(None, margin * max(long), margin * max(short))
+    if group.kernel != TILED.name and not any(kernel.takes_any_call for kernel in passed):
+        _warn_once(f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {_faster_way(kind)}")
+    return Ranking(
+        [*sorted(passed, key=lambda kernel: passed[kernel].long), TILED],
+        [*sorted(passed, key=lambda kernel: passed[kernel].short), TILED],
+    )
+
+
+@cache
+def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
+    tokens = 2 * LONG if kind.device.type == "cuda" else 256
+    try:
+        if fault := _fault(kernel.beside_traffic(), kind, tokens):
+            return Verdict(fault)
+        if not is_timed:
+            return Verdict()
+        long = _seconds(_trial(kernel, kind, _long_case(tokens)), kind.device)
+        if not kernel.takes_any_call:
+            return Verdict(None, long, long)  # it is given nothing short, wherever it stands
+        short = _packed(tokens, True, None) + _packed(tokens, True, tokens // 16)
+        return Verdict(None, long, _seconds(_trial(kernel, kind, short), kind.device))
+    except Exception as error:
+        return Verdict(f"it fails ({type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]})")
+
+
+def _fault(kernel: Kernel, kind: Kind, tokens: int) -> str | None:
+    limit = max(3 * torch.finfo(kind.dtype).eps, 1e-4)
+    for calls in (_long_case(tokens), _packed(300, True, None), _packed(300, True, 5), _packed(300, False, 5)):
+        found, expected = (_trial(each, kind._replace(dropout=False), calls)() for each in (kernel, TILED))
+        for name in ("out", "dq", "dk", "dv"):
+            error = float((found[name].float() - expected[name]).norm() / expected[name].float().norm())
+            if not error <= limit:
+                return f"its {name} is off by {error:.1e} on a small case"
+    if kind.dropout:  # the output is linear in v, so these are equal if both passes drop the same weights
+        x = {name: value.float() for name, value in _trial(kernel, kind, _packed(300, True, 5), echo=True)().items()}
+        if not math.isclose((x["out"] * x["out"]).sum(), (x["dv"] * x["v"]).sum(), rel_tol=limit):
+            return "its two passes drop different weights"
+    return None
+
+
+def _long_case(tokens: int) -> list[Call]:
+    """Two calls that share queries, so that backward is given an lse that is not the call's own."""
+    whole, half = range(tokens), range(tokens // 2, tokens)
+    return [Call.of(Segment(whole, whole, CAUSAL)), Call.of(Segment(whole, half, FULL))]
+
+
+def _packed(tokens: int, causal: bool, window: int | None) -> list[Call]:
+    bounds = [*accumulate((1, tokens // 3, 2, tokens // 7, tokens // 5), initial=0), tokens]
+    mask = Mask.of(bounds, causal).within(window)
+    return list(plan(mask, mask, 1, 0).before)
+
+
+def _trial(kernel: Kernel, kind: Kind, calls: Sequence[Call], echo: bool = False) -> Callable[[], dict[str, Tensor]]:
+    """Both passes of the real executor, on sharp scores that a softcap bends. With `echo`, dout is the output."""
+    tokens = max(run.stop for call in calls for run in (*call.q.runs, *call.k.runs))
+    heads, generator = 8 if kind.device.type == "cuda" else 4, torch.Generator(kind.device).manual_seed(0)
+    q, k, v, dout = (
+        torch.randn(tokens, *shape, generator=generator, dtype=kind.dtype, device=kind.device)
+        for shape in ((heads, kind.head_dim), (2, kind.head_dim), (2, kind.value_dim), (heads, kind.value_dim))
+    )
+    softmax = Softmax(2 * kind.head_dim**-0.5, 3.0 if kind.softcap else None)
+    softmax = replace(softmax, dropout_p=0.5) if kind.dropout else softmax
+    ring = Ring.alone(Plan(tuple(calls), (), (), 0), Ranking.fixed([kernel, TILED]), softmax)
+
+    def run() -> dict[str, Tensor]:
+        with torch.autocast(kind.device.type, enabled=False), torch.no_grad():
+            out, lse = ring.forward(q, k, v, None)
+            dq, dk, dv = ring.backward(out if echo else dout, Saved(q, k, v, out, lse))
+        return {"v": v, "out": out, "dq": dq, "dk": dk, "dv": dv}
+
+    return run
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The best of several. The first may compile."""
+    synchronize, times = torch.get_device_module(device.type).synchronize, []
+    for _ in range(6):
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _faster_way(kind: Kind) -> str:
+    if kind.device.type != "cuda":
+        return "The fused CPU kernel has no softcap and no dropout; a GPU, or leaving them out, is faster."
+    if kind.dtype not in (torch.float16, torch.bfloat16):
+        return f"Fused GPU kernels take no {kind.dtype}; precision='bf16-mixed' is faster."
+    return "Fused GPU kernels need an Ampere card or later, and take dropout only without softcap and wide heads."
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

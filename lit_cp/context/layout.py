@@ -1,0 +1,117 @@
+"""Which tokens of one sequence each rank owns, and which of them see each other."""
+
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_cp.comm.collectives import Route
+from lit_cp.kernels import rows
+from lit_cp.plan.mask import Band, Mask, Slice
+from lit_cp.plan.partition import even_sizes, partition
+from lit_cp.plan.schedule import Rows
+
+if TYPE_CHECKING:
+    from lit_cp.context.group import ContextParallelGroup
+
+
+class Layout:
+    """Which tokens of a sequence each rank owns. Made by `ContextParallelGroup.layout`.
+
+    Attributes:
+        positions: where this rank's tokens stand in the whole sequence, ascending, as a CPU tensor.
+        sizes: how many tokens each rank owns.
+        ulysses_size: how many ranks pool their tokens and share out the heads.
+    """
+
+    def __init__(
+        self,
+        group: "ContextParallelGroup",
+        bounds: tuple[int, ...],
+        causal: bool,
+        *,
+        mask: Mask | None = None,
+        ulysses_size: int | None = None,
+    ) -> None:
+        mask, ulysses_size = mask or Mask.of(bounds, causal), ulysses_size or group.ulysses_size
+        self.group, self.bounds, self.causal, self.mask = group, bounds, causal, mask
+        self.seq_len, self.ulysses_size = bounds[-1], ulysses_size
+        self.cu_seqlens = torch.tensor(bounds, device="cpu")
+        dealt_by = mask.within(group.expected.window)
+        self.mask_table = table_of(mask)
+        self.dealt_by_table = self.mask_table.clone() if dealt_by is mask else table_of(dealt_by)
+        owned = partition(dealt_by, group.size // ulysses_size)
+        ring_tokens = [sum(map(len, held)) for held in owned]
+        self.sizes = [size for tokens in ring_tokens for size in even_sizes(tokens, ulysses_size)]
+        self.local_tokens, self.ring_tokens = self.sizes[group.rank], ring_tokens[group.rank // ulysses_size]
+        self._dealt_by = dealt_by
+
+        runs = [run for held in owned for run in held]
+        starts = list(accumulate(map(len, runs), initial=0))
+        first = sum(self.sizes[: group.rank])
+        mine = (run[max(first - at, 0) : max(first + self.local_tokens - at, 0)] for run, at in zip(runs, starts))
+        in_order = sorted(zip(runs, starts), key=lambda pair: pair[0].start)
+        self._mine = Rows(tuple(filter(None, mine)))
+        self._rank_order = Rows(tuple(runs))
+        self._sequence_order = Rows(tuple(range(at, at + len(run)) for run, at in in_order))
+        self.positions = rows.index(self._mine, torch.device("cpu")).clone()
+
+    def shard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
+        _require_length("shard", x, dim, self.seq_len, "the whole sequence")
+        if torch.compiler.is_compiling():
+            return x.index_select(dim, self.positions.to(x.device))
+        return x.index_select(dim, rows.index(self._mine, x.device))
+
+    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
+        """The whole sequence, in order, on every rank. Backward sums the ranks' gradients."""
+        _require_length("gather", x, dim, self.local_tokens, "this rank's tokens")
+        if self.group.size == 1:
+            return x
+        dim %= x.ndim
+        shapes = [(*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in self.sizes]
+        self.group.agree(self.facts("layout.gather") | {"rank 0's shape": shapes[0], "the dtype": x.dtype})
+        (parts,) = Route(self.group.process_group, [[x]] * self.group.size, [[shape] for shape in shapes]).wait()
+        return self.to_sequence_order(torch.cat(parts, dim), dim)
+
+    def to_sequence_order(self, x: Tensor, dim: int) -> Tensor:
+        """Reorder the whole sequence from rank by rank to first token to last."""
+        return rows.take(x, self._sequence_order, dim)
+
+    def to_rank_order(self, x: Tensor, dim: int) -> Tensor:
+        return rows.take(x, self._rank_order, dim)
+
+    def facts(self, operation: str) -> dict[str, Any]:
+        return layout_facts(operation, self._dealt_by, self.ulysses_size)
+
+    def __repr__(self) -> str:
+        return f"Layout(seq_len={self.seq_len}, documents={len(self.bounds) - 1}, causal={self.causal}, {self.group})"
+
+
+def table_of(mask: Mask) -> Tensor:
+    """The mask as data for a torch operator: six numbers a slice."""
+    numbers = [number for q, k, band in mask.slices for number in (q.start, q.stop, k.start, k.stop, *band)]
+    return torch.from_numpy(np.array(numbers, dtype=np.int64))
+
+
+def mask_of(table: bytes) -> Mask:
+    numbers = np.frombuffer(table, np.int64).reshape(-1, 6).tolist()
+    return Mask(tuple(Slice(range(a, b), range(c, d), Band(*band)) for a, b, c, d, *band in numbers))
+
+
+def layout_facts(operation: str, dealt_by: Mask, ulysses_size: int) -> dict[str, Any]:
+    """What ranks must agree on before they exchange anything under a layout."""
+    return {
+        "the operation": operation,
+        "the sequence length (seq_len)": dealt_by.tokens,
+        "the document bounds (cu_seqlens, chunk)": dealt_by.bounds,
+        "the layout's mask (causal, bidirectional, window)": dealt_by.slices,
+        "ulysses_size": ulysses_size,
+    }
+
+
+def _require_length(method: str, x: Tensor, dim: int, length: int, what: str) -> None:
+    if not -x.ndim <= dim < x.ndim or x.shape[dim] != length:
+        raise ValueError(f"layout.{method} needs {what} ({length}) along dim={dim}, but the shape is {tuple(x.shape)}.")
