@@ -71,6 +71,10 @@ HABITS = {
     ),
     "arguments as text": Habit(_template(f"<turn>assistant:{_THOUGHT}{_TEXT_ARGUMENTS}<end>;"), _thinking("<end>")),
 }
+OWN_THOUGHT_TAGS = _template(
+    "<turn>assistant:{% if m.thinking %}<said>hm\n{{ m.thinking }}\n<done>{% endif %}" + _BODY + "<end>",
+    prompt="{{ '<said>hm\n' if messages[-1].role == 'tool' else '<turn>assistant:' }}",
+)
 MARKED = _template(f"<turn>assistant:{_THOUGHT}{{% generation %}}{_BODY}<end>;{{% endgeneration %}}")
 STRIPS_EVERY_THOUGHT = _template(
     "<turn>assistant:{{ m.content.split('</think>')[-1] }}" + _CALLS + "<end>",

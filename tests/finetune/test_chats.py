@@ -9,7 +9,14 @@ from lit_cp.finetune.data import TextData, room, template
 from lit_cp.finetune.data.records import DataError
 from lit_cp.finetune.pretrained import END_OF_TEXT
 from tests.finetune.reading import assistant, corpus_of, documents, json_lines, learnt, texts, turns, user
-from tests.finetune.templates import HABITS, MARKED, STRIPS_EVERY_THOUGHT, tokenizer_with, written_calls
+from tests.finetune.templates import (
+    HABITS,
+    MARKED,
+    OWN_THOUGHT_TAGS,
+    STRIPS_EVERY_THOUGHT,
+    tokenizer_with,
+    written_calls,
+)
 
 TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": {"type": "object"}}}]
 # For each of the assistant's turns: its calls, whether it thinks, and whether it is learnt.
@@ -83,6 +90,46 @@ def test_a_thought_is_learnt_though_the_template_never_writes_one(tmp_path):
         "<think>\nthought 1\n</think>\n\nanswer 1<end>",
         'thought 0\n</think>\n\nstock({"part": 0})<end>',
     ]
+
+
+def test_a_thought_that_the_template_does_not_read_stays_out_of_later_prompts(tmp_path):
+    messages, tokenizer = conversation([(0, True, True), (1, True, True)]), tokenizer_with(STRIPS_EVERY_THOUGHT)
+    served = [
+        tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True, tokenize=False) for n in (2, 4, 6)
+    ]
+    corpus = corpus_of(json_lines(tmp_path / "a.jsonl", {"messages": messages}), 2048, tokenizer)
+    assert [prompt for prompt, _ in turns(corpus, tokenizer)] == sorted(served)
+
+
+def test_a_thought_that_the_prompt_opens_in_tags_of_its_own_is_opened_once_and_closed(tmp_path):
+    messages, tokenizer = conversation([(1, True, True), (1, False, True)]), tokenizer_with(OWN_THOUGHT_TAGS)
+    assert learnt(corpus_of(json_lines(tmp_path / "a.jsonl", {"messages": messages}), 2048, tokenizer), tokenizer) == [
+        '<done>stock({"part": 1})<end>',
+        '<said>hm\nthought 0\n<done>stock({"part": 0})<end>',
+        "thought 2\n<done>answer 2<end>",
+    ]
+
+
+def test_text_that_a_template_drops_beside_a_call_is_counted(tmp_path):
+    source = HABITS["keeps thoughts"].template.replace(">{{ m.content }}", ">{{ m.content if not m.tool_calls }}")
+    path = json_lines(tmp_path / "a.jsonl", {"messages": conversation([(2, False, True), (1, False, True)])})
+    (warning,) = corpus_of(path, 2048, tokenizer_with(source)).warnings()
+    assert "1 turn(s) lose the text beside a call" in warning
+
+
+@pytest.mark.parametrize(
+    ("columns", "fields", "warning"),
+    [
+        ({"tools": ["search"]}, {}, "not JSON schemas"),
+        ({"functions": "none"}, {}, "not JSON schemas"),
+        ({}, {"weight": 0.5}, "learnt in full"),
+        ({}, {"reasoning": {"effort": "low"}}, "not text"),
+    ],
+)
+def test_a_known_name_with_another_meaning_is_counted_and_not_refused(tmp_path, columns, fields, warning):
+    corpus = corpus_of(json_lines(tmp_path / "a.jsonl", {"messages": [user("a"), assistant("b", **fields)]} | columns))
+    assert turns(corpus) == [(f"user:\na{END_OF_TEXT}\nassistant:\n", f"b{END_OF_TEXT}")]
+    assert warning in str(corpus.warnings())
 
 
 def test_what_a_template_cannot_write_is_counted(tmp_path):

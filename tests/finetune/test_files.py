@@ -172,12 +172,16 @@ def test_every_row_that_is_left_out_is_counted(tmp_path):
 
 
 def test_a_quoted_cell_is_kept_whole_with_a_warning_if_it_looks_like_rows(tmp_path):
-    cells = {"a.tsv": ("\t", "def f():\n\treturn 1"), "a.csv": (",", "Open\n2,second\n3,pipe of 5")}
+    cells = {
+        "a.tsv": ("\t", "def f():\n\treturn 1"),
+        "b.tsv": ("\t", "Prices:\nbolt\t5"),
+        "a.csv": (",", "Open\n2,second\n3,pipe of 5"),
+    }
     for name, (separator, cell) in cells.items():
         (tmp_path / name).write_text(table([["id", "text"], [1, cell]], separator))
         corpus = corpus_of(tmp_path / name)
         assert texts(corpus) == [cell + END_OF_TEXT]
-        assert ("stray quote" in str(corpus.warnings())) == (name == "a.csv")
+        assert (f"stray quote at {tmp_path / name}, line 2" in str(corpus.warnings())) == (name != "a.tsv")
 
 
 def test_the_column_that_is_spelt_as_asked_wins(tmp_path):

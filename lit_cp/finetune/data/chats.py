@@ -57,8 +57,12 @@ def _learnt_turns(chat: Chat, template: ChatTemplate, notes: Notes) -> Iterator[
     for index, message in enumerate(chat.messages):
         was_asked |= message["role"] == "user"
         says = (message["content"] or "").strip() or message.keys() & {"tool_calls", "reasoning_content"}
-        if message["role"] != "assistant" or not message.get("weight", 1) or not says:
+        if message["role"] != "assistant" or message.get("weight") == 0 or not says:
             continue
+        if message.get("weight", 1) != 1:
+            notes["turn(s) have a 'weight' that is neither 0 nor 1, and are learnt in full"] += 1
+        if message.get("unread_reasoning"):
+            notes["turn(s) have reasoning that is not text, and are learnt without it"] += 1
         if not was_asked:
             try:
                 template.prompt(_before(chat, index))

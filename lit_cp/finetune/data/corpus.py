@@ -18,7 +18,7 @@ from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.summary import Summary
 from lit_cp.finetune.data.tokens import PART, Encoder, digest
 
-CACHE_VERSION = 2  # raise it when the same input would be packed differently
+CACHE_VERSION = 3  # raise it when the same input would be packed differently
 APART = "They have different losses: train on one kind and then on the other."
 
 _FEATURES = datasets.Features(

@@ -184,7 +184,12 @@ class Layouts:
         settings = decoded(row["chat_template_kwargs"], "'chat_template_kwargs' must be an object") or {}
         if not isinstance(settings, dict):
             raise DataError(f"'chat_template_kwargs' must be an object; got {settings!r:.80}.")
-        if tools := tools_of(row["tools"] or row["functions"]):
+        try:
+            tools = tools_of(row["tools"] or row["functions"])
+        except DataError:  # data sets also use these names for labels and notes
+            tools = []
+            self._notes["chat(s) are read without their 'tools' or 'functions', which are not JSON schemas"] += 1
+        if tools:
             settings = settings | {"tools": tools}
         template = self._template(self._plain or self._tokenizer.get_chat_template(None, tools or None))
         return map(_checked, chat_examples(Chat(messages, settings), template, self._room, self._notes))

@@ -58,13 +58,11 @@ def _message(given: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     message["content"], thoughts = _text_and_thoughts(content)
     if not isinstance(reasoning, str | None):
-        raise DataError(f"a message's reasoning must be text; got {reasoning!r:.80}.")
+        message["unread_reasoning"], reasoning = reasoning, None
     if (reasoning or thoughts).strip():
         message["reasoning_content"] = reasoning or thoughts
     if calls and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
         message["tool_calls"] = [_call(call) for call in _as_list(listed)]
-    if message.get("weight", 1) not in (0, 1):
-        raise DataError(f"a message's 'weight' must be 0 or 1, but is {message['weight']!r}.")
     return message
 
 

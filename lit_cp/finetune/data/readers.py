@@ -280,7 +280,7 @@ def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[
     """Those that are not blank, each with the place where it begins."""
     advice = "Put a cell that has quotes inside quotes, and double its own; or save the table as JSON Lines."
     with _open(path) as stream:
-        numbers = count(1)
+        numbers, suspect = count(1), ""
         reader = csv.reader(iter(lambda: _line(stream, path, next(numbers)), ""), delimiter=separator, strict=True)
         while True:
             first = reader.line_num + 1
@@ -294,11 +294,14 @@ def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[
             if row is None:
                 return
             if reader.line_num > first and _are_rows_themselves(row, separator):
-                if separator == "\t":  # many programs write these with no quoting
+                is_tabbed = separator == "\t"  # many programs write these with no quoting
+                has_whole_row = reader.line_num > first + 1  # two lines are too few to tell
+                if is_tabbed and has_whole_row:
                     last = reader.line_num
                     raise DataError(f"{place}, opens a quote that takes in the rows up to line {last}. {advice}")
-                if reader.line_num > first + 1:
-                    notes["quoted cell(s) take in lines that look like rows of their own. Look for a stray quote"] += 1
+                if is_tabbed or has_whole_row:
+                    suspect = suspect or place
+                    notes[f"quoted cell(s) take in lines that look like rows. Look for a stray quote at {suspect}"] += 1
             if any(cell and not cell.isspace() for cell in row):
                 yield place, row
 

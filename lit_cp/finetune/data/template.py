@@ -53,6 +53,13 @@ class _CallForm(NamedTuple):
     no_content: str | None
 
 
+class _Tags(NamedTuple):
+    """What stands around a thought."""
+
+    opening: str
+    closing: str  # of an empty thought
+
+
 def plain_template(starts_with_bos: bool) -> str:
     """For a tokenizer that has no template of its own."""
     return ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
@@ -97,11 +104,11 @@ class ChatTemplate:
 
     def reply(self, history: Chat, prompt: str, message: Message) -> Reply:
         """`prompt` is that of `history`."""
+        message = self._as_generated(message)
         whole, marks = self._render(Chat([*history.messages, message], history.settings))
         if not whole.startswith(prompt):  # the turns before were rewritten, or the prompt opens a thought
-            was_open, prompt = _opens_thought(prompt), self.prompt(Chat([_QUESTION], history.settings))
-            if _opens_thought(prompt) and not was_open:
-                prompt = prompt.rpartition(THINK)[0]
+            opened, prompt = self._opened_thought(prompt), self.prompt(Chat([_QUESTION], history.settings))
+            prompt = prompt.removesuffix(self._opened_thought(prompt)) + opened
             whole, marks = self._render(Chat([_QUESTION, message], history.settings))
         start = len(prompt) if whole.startswith(prompt) else len(self._shared(prompt, whole))
         written = whole[start:]
@@ -150,24 +157,35 @@ class ChatTemplate:
         if self._writes_reasoning and not reasoning and content.lstrip().startswith(THINK) and THOUGHT in content:
             reasoning, _, content = content.lstrip().removeprefix(THINK).partition(THOUGHT)
             reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
-        if reasoning and not self._writes_reasoning and "think>" in self._source:
-            content = f"{THINK}\n{reasoning}\n{THOUGHT}\n\n{content}"
-        elif reasoning:
+        if reasoning:
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
         return _in_form(message | {"content": content}, self._call_form or _CallForm(False, ""))
 
+    def _as_generated(self, message: Message) -> Message:
+        """A template that knows thoughts only within the text gets this turn's there. Later prompts go without it."""
+        reasoning = message.get("reasoning_content")
+        if not reasoning or self._writes_reasoning or "think>" not in self._source:
+            return message
+        return message | {"content": f"{THINK}\n{reasoning}\n{THOUGHT}\n\n{message['content'] or ''}"}
+
     # From what the template writes to what is generated
+
+    def _opened_thought(self, prompt: str) -> str:
+        """The end of `prompt` that opens a thought, if it has one."""
+        end, opening = prompt[-256:], self._thought_tags.opening
+        return end[end.rindex(opening) :] if end.rstrip().endswith(opening) else ""
 
     def _with_thought(self, prompt: str, written: str, message: Message) -> str:
         """Some templates drop the thought even from the last turn, though the model generates it."""
-        reasoning, is_open = _reasoning(message), _opens_thought(prompt)
+        reasoning, is_open = _reasoning(message), self._opened_thought(prompt)
         was_dropped = reasoning and THOUGHT not in written.removeprefix(THINK).lstrip().removeprefix(THOUGHT)
         if was_dropped and not self._writes_reasoning and THOUGHT in (message["content"] or ""):
             thought = message["content"].partition(THOUGHT)[0] + THOUGHT
             if is_open:
                 thought = thought.lstrip().removeprefix(THINK).removeprefix(prompt[len(prompt.rstrip()) :])
             return thought + re.sub(rf"\A({THINK})?\s*{THOUGHT}", "", written)
-        return f"\n{THOUGHT}\n\n{written}" if is_open and THOUGHT not in written else written
+        closing = self._thought_tags.closing
+        return closing + written if is_open and closing.strip() not in written else written
 
     def _ended(self, written: str, is_call: bool) -> str:
         """Up to and with the token at which generation stops."""
@@ -182,8 +200,10 @@ class ChatTemplate:
         names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
         if lost := sum(max(times - text.count(name), 0) for name, times in names.items()):
             notes[f"tool call(s) are not learnt, since the chat template does not write them. {_FIX}"] = lost
-        if (reasoning := _reasoning(message)) and reasoning[:40].splitlines()[0].strip() not in text:
-            notes[f"turn(s) lose their reasoning, since the chat template does not write it. {_FIX}"] = 1
+        beside_calls = (message["content"] or "").rpartition(THOUGHT)[2].strip() if names else ""
+        for what, said in {"their reasoning": _reasoning(message), "the text beside a call": beside_calls}.items():
+            if said and said[:40].splitlines()[0].strip() not in text:
+                notes[f"turn(s) lose {what}, since the chat template does not write it. {_FIX}"] = 1
         return notes
 
     # Habits
@@ -252,8 +272,22 @@ class ChatTemplate:
         return None
 
     @cached_property
+    def _reasoned(self) -> str:
+        return self._try(_ANSWER | {"reasoning_content": _SECOND, "thinking": _SECOND}, enable_thinking=True)
+
+    @property
     def _writes_reasoning(self) -> bool:
-        return _SECOND in self._try(_ANSWER | {"reasoning_content": _SECOND, "thinking": _SECOND}, enable_thinking=True)
+        return _SECOND in self._reasoned
+
+    @cached_property
+    def _thought_tags(self) -> _Tags:
+        """The usual ones, unless the template has its own: from its last added token on, and up to the answer."""
+        before, _, after = self._reasoned.partition(_SECOND)
+        starts = [unit.start() for unit in self._unit.finditer(before) if unit.group() in self._added]
+        answered = self._try(_ANSWER, enable_thinking=True)
+        if THOUGHT in after or _FIRST not in after or not starts or before[starts[-1] :] in answered:
+            return _Tags(THINK, f"\n{THOUGHT}\n\n")
+        return _Tags(before[starts[-1] :].rstrip(), after.partition(_FIRST)[0].lstrip())
 
     def _try_role(self, role: str) -> bool:
         if role == "tool":
@@ -275,10 +309,6 @@ class ChatTemplate:
     def _last_token(self, text: str) -> str | None:
         units = self._unit.findall(text.rstrip()[-self._longest :])
         return units[-1] if units and units[-1] in self._added else None
-
-
-def _opens_thought(prompt: str) -> bool:
-    return prompt[-64:].rstrip().endswith(THINK)
 
 
 def _reasoning(message: Message) -> str:
