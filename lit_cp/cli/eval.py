@@ -24,7 +24,8 @@ def main(arguments: list[str]) -> None:
     quieten()
     cli = build(_as_fit_flags(arguments), __doc__)
     trainer, model, data = cli.trainer, cli.model, cli.datamodule
-    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, SaveConfigCallback)]
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, SaveConfigCallback)]
     corpus = data.val_corpus  # before other ranks are started, so that bad data gives one message
     trainer.print(f"data: {corpus.describe()}")
     if corpus.summary.longest > data.seq_len:

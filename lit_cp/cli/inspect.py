@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
 
     from lit_cp.finetune.data import TextData
 
-    data = TextData(**options | {"path": options["path"] or None})
+    data = TextData(options.pop("path") or None, **options)
     for index, corpus in enumerate(data.corpora):
         print("\n" * bool(index) + corpus.describe())
         summary = corpus.summary

@@ -89,7 +89,7 @@ class MetricsFile(Logger):
         """With the waiting rows, and any columns that they add."""
         if not self._waiting:
             return
-        rows = [*self.rows(), *self._waiting]
+        rows: list[Mapping[str, object]] = [*self.rows(), *self._waiting]
         self._columns = list(dict.fromkeys(name for row in rows for name in row))
         writer = csv.DictWriter(text := io.StringIO(), self._columns)
         writer.writeheader()

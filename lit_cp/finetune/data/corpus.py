@@ -9,6 +9,7 @@ from typing import Any, cast
 import datasets
 import numpy as np
 from datasets.exceptions import DatasetGenerationError
+from transformers import PreTrainedTokenizerBase
 
 from lit_cp.finetune.data.layouts import LayoutName, Layouts
 from lit_cp.finetune.data.packing import Piece, pieces, rows
@@ -39,14 +40,15 @@ class Corpus:
     def __init__(
         self,
         source: Source,
-        encoder: Encoder,
+        tokenizer: PreTrainedTokenizerBase | Encoder,
         seq_len: int,
         column: str | None = None,
         layout: LayoutName | None = None,
     ) -> None:
         if seq_len < 2:
             raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
-        self.source, tokenizer = source, encoder.tokenizer
+        encoder = tokenizer if isinstance(tokenizer, Encoder) else Encoder(tokenizer)
+        self.source, self.seq_len, tokenizer = source, seq_len, encoder.tokenizer
         rules = encoder.digest, encoder.parse_special_tokens, tokenizer.chat_template, tokenizer.special_tokens_map
         try:
             self.rows = datasets.Dataset.from_generator(
@@ -62,7 +64,7 @@ class Corpus:
 
     def describe(self) -> str:
         """The source with its counts, and the files that are left out."""
-        files, by_reason = self.source.files, dict[str, list[str]]()
+        files, by_reason = self.source.listing, dict[str, list[str]]()
         for path, reason in sorted(files.left_out.items()):
             by_reason.setdefault(reason, []).append(path.name + "/" * path.is_dir())
         part = self.summary.hub_part
@@ -118,8 +120,8 @@ class _Builder:
         for item in self._source.items(Reading(self._layouts.columns, self._summary.notes)):
             place = item.place if isinstance(item, Record) else f"{self._source}, in a text file"
             try:
-                self._digest(item.fields if isinstance(item, Record) else {"text": item.text, "is_last": item.is_last})
-                for example in self._layouts.examples(item) if isinstance(item, Record) else [item]:
+                self._digest(item.fields if isinstance(item, Record) else item._asdict())
+                for example in self._layouts.examples(item) if isinstance(item, Record) else [item.example()]:
                     if example is NOTHING:
                         self._summary.kinds["dropped"] += 1
                         continue

@@ -54,7 +54,7 @@ def validation_source(trained: list[Source], path: str | None, subset: str | Non
 
 
 def _entry(given: object, defaults: Entry) -> Entry:
-    fields = given if isinstance(given, dict) else {"path": given}
+    fields: Fields = given if isinstance(given, dict) else {"path": given}
     names_are_text = all(isinstance(fields.get(name), str | None) for name in ("column", "layout", "subset", "split"))
     if not (isinstance(fields.get("path"), str | os.PathLike) and fields.keys() <= {*Entry._fields} and names_are_text):
         raise DataError(f"A source is a path, or an object with a path and any of {Entry._fields[1:]}; got {given!r}.")

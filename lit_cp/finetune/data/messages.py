@@ -85,7 +85,7 @@ def _are_parts(content: Any) -> bool:
 def _text_and_thoughts(content: Any) -> tuple[str, str]:
     if isinstance(content, str | None):
         return content or "", ""
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in _as_list(content):
         fields = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type", "text")

@@ -18,7 +18,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Example, Fields, Notes, Record, too_long
+from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Fields, Notes, Record, TextPart, too_long
 
 CHUNK = 1 << 16  # characters that are read at a time
 TABLE_BYTES = 1 << 20  # of Parquet or Arrow that become Python's objects at a time
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     notes: Notes
 
 
-def read(path: Path, reading: Reading) -> Iterator[Record | Example]:
+def read(path: Path, reading: Reading) -> Iterator[Record | TextPart]:
     empty = True
     try:
         if path.stat().st_size < 1024 and _LFS_POINTER.fullmatch(path.read_bytes()):
@@ -105,7 +105,7 @@ def _narrowed(json_text: str) -> str:
     return json_text if json_text.isascii() else _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], json_text)
 
 
-def _text(path: Path, reading: Reading) -> Iterator[Example]:
+def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
     """One document, without blank lines at its ends. Parts end at the end of a word, where tokenizers split anyway."""
     held, started = "", False
     blanks: list[str] = []  # kept only if more text follows
@@ -122,11 +122,11 @@ def _text(path: Path, reading: Reading) -> Iterator[Example]:
             while stop - start > 2 * CHUNK:
                 word_end = re.match(r"(?s).*\w(?=\s)", held[start : start + CHUNK])
                 cut = start + (word_end.end() if word_end else CHUNK)
-                yield Example(held[start:cut], is_last=False)
+                yield TextPart(held[start:cut], is_last=False)
                 start = cut
             held = held[start:]
     if started:
-        yield Example(held.rstrip())
+        yield TextPart(held.rstrip(), is_last=True)
 
 
 def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
@@ -347,7 +347,7 @@ def _rows_at_once(row_bytes: int) -> int:
 
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-READERS: dict[str, Callable[[Path, Reading], Iterator[Record | Example]]] = {
+READERS: dict[str, Callable[[Path, Reading], Iterator[Record | TextPart]]] = {
     **dict.fromkeys(TEXT_SUFFIXES, _text),
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,

@@ -31,6 +31,16 @@ class Example(NamedTuple):
     stops: frozenset[str] = frozenset()  # the tokens that end its learnt turns
 
 
+class TextPart(NamedTuple):
+    """The next stretch of a text file, which is one document of any size."""
+
+    text: str
+    is_last: bool
+
+    def example(self) -> Example:
+        return Example(self.text, is_last=self.is_last)
+
+
 class Tokens(NamedTuple):
     """A document as tokens, or the next stretch of one."""
 

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,14 +13,14 @@ from typing import Any
 import datasets
 
 from lit_cp.finetune.data.readers import READERS, TEXT_SUFFIXES, Reading, read, suffix, table_records
-from lit_cp.finetune.data.records import DataError, Example, Fields, Record
+from lit_cp.finetune.data.records import DataError, Fields, Record, TextPart
 
 _CARDS = {"readme", "license", "licence", "changelog", "notice"}
 _METADATA = {"dataset_info.json", "dataset_infos.json"}
 
 
 @dataclass
-class Files:
+class Listing:
     read: list[Path] = field(default_factory=list)
     left_out: dict[Path, str] = field(default_factory=dict)  # each with the reason
 
@@ -44,20 +44,20 @@ class Source:
         return self.path or "Python's reference text (pydoc_data.topics)"
 
     @cached_property
-    def files(self) -> Files:
-        """There are none for the hub."""
+    def listing(self) -> Listing:
+        """The hub has no files."""
         if self.path is None:
-            return Files()
+            return Listing()
         path = Path(self.path).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path) and suffix(path) not in READERS
             if is_hub_id and not path.parent.is_dir():
-                return Files()
+                return Listing()
             raise DataError(f"{self.path} does not exist. Give a file, a folder, a glob, or a hub id such as org/name.")
         if named := [match for match in matches if match.is_file()]:
             reached = {*named, *(folder for match in named for folder in match.parents)}
-            files = Files(named, {match: "matched, but not a file" for match in matches if match not in reached})
+            files = Listing(named, {match: "matched, but not a file" for match in matches if match not in reached})
         else:
             files = self._walk(matches)
         _leave_out_descriptions(files)
@@ -65,17 +65,25 @@ class Source:
             raise DataError(f"The folder {path} has no file of data that ends in {', '.join(READERS)}.")
         return files
 
+    def files(self) -> tuple[list[Path], list[Path]]:
+        """Those that are read, in order, and those that are left out."""
+        return self.listing.read, sorted(self.listing.left_out)
+
+    def __iter__(self) -> Iterator[Record | TextPart]:
+        """With each table's header in its first row."""
+        return self.items(Reading(frozenset(), Counter()))
+
     def version(self) -> object:
         """Changes when the contents do. A hub dataset is taken not to change."""
         if self.path is None:
             return _reference_texts()
-        return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in self.files.read] or repr(self)
+        return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in self.listing.read] or repr(self)
 
-    def items(self, reading: Reading) -> Iterator[Record | Example]:
+    def items(self, reading: Reading) -> Iterator[Record | TextPart]:
         if self.path is None:
             yield from (Record(str(self), {"text": text}) for text in _reference_texts())
-        elif self.files.read:
-            for path in self.files.read:
+        elif self.listing.read:
+            for path in self.listing.read:
                 yield from read(path, reading)
         else:
             split, rows = self._hub
@@ -83,7 +91,7 @@ class Source:
 
     def hub_part(self) -> str:
         """The subset and the split that are read from the hub; nothing, for other sources."""
-        if self.path is None or self.files.read:
+        if self.path is None or self.listing.read:
             return ""
         return (f"subset {self.subset}, " if self.subset else "") + f"split {self._hub[0]}"
 
@@ -106,9 +114,9 @@ class Source:
             return split, rows
         raise AssertionError("a source has at least one split")
 
-    def _walk(self, folders: list[Path]) -> Files:
+    def _walk(self, folders: list[Path]) -> Listing:
         """Links are followed last, so that a folder which is reached twice is read once, under its own name."""
-        files, seen, waiting = Files(), set(), deque(folders)
+        files, seen, waiting = Listing(), set(), deque(folders)
         while waiting:
             path = waiting.popleft()
             if not path.is_dir():
@@ -155,7 +163,7 @@ def _listed(path: Path, key: str) -> list[Any]:
         raise DataError(f"{path} is not as save_to_disk wrote it ({error!r}). Save the dataset again.") from error
 
 
-def _leave_out_descriptions(files: Files) -> None:
+def _leave_out_descriptions(files: Listing) -> None:
     """Among texts a README is one more text, unless it opens with a dataset card's front matter."""
     if len(files.read) < 2:
         return

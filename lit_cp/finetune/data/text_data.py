@@ -96,7 +96,7 @@ class TextData(LightningDataModule):
 
     @cached_property
     def val_corpus(self) -> Corpus | None:
-        return self.val_source and self._build(self.val_source, self.column, self.layout)
+        return None if self.val_source is None else self._build(self.val_source, self.column, self.layout)
 
     @property
     def has_pairs(self) -> bool:
@@ -109,7 +109,7 @@ class TextData(LightningDataModule):
         every = [*self.corpora, *filter(None, [self.val_corpus])]
         if unlike := [other for other in every if bool(other.summary.pairs) != self.has_pairs]:
             raise DataError(f"Of {self.source} and {unlike[0].source}, only one holds preference pairs. {APART}")
-        held_out = self._validation.rows_of if self.val_corpus is None else [[]] * len(self.corpora)
+        held_out = self._validation.rows_of if self.val_corpus is None else [np.empty(0, int)] * len(self.corpora)
         rows = [np.delete(np.arange(len(corpus.rows)), held) for corpus, held in zip(self.corpora, held_out)]
         return Sequences(self.corpora, rows), self._validation
 
