@@ -97,6 +97,26 @@ def test_a_table_gives_the_cells_that_were_written(tmp_path_factory, cells, sepa
     assert [fields["text"] for fields in records(path)] == cells
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("chunk", range(1, 8))
+def test_a_stray_backslash_is_refused_wherever_a_part_ends(tmp_path, monkeypatch, name, chunk):
+    monkeypatch.setattr(readers, "CHUNK", chunk)
+    (tmp_path / name).write_text('{"text": "C:\\🙂世 and more"}', encoding="utf-8")
+    with pytest.raises(DataError, match=r"line 1.*escape"):
+        records(tmp_path / name)
+
+
+def test_a_long_line_with_wide_characters_is_held_at_a_byte_a_character(tmp_path):
+    text = "word " * 400_000
+    path = json_lines(tmp_path / "a.jsonl", {"title": "🙂世", "text": text})
+    tracemalloc.start()
+    try:
+        assert records(path)[0]["title"] == "🙂世"
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
 def test_parquet_arrow_saved_datasets_and_globs(tmp_path):
     data = datasets.Dataset.from_dict({"text": TEXTS})
     data.to_parquet(tmp_path / "a [1].PARQUET")
@@ -188,6 +208,15 @@ def test_the_column_that_is_spelt_as_asked_wins(tmp_path):
     (tmp_path / "a.csv").write_text("text,Text\nthis,that\n")
     assert texts(corpus_of(tmp_path / "a.csv")) == [f"this{END_OF_TEXT}"]
     assert texts(corpus_of(tmp_path / "a.csv", column="Text")) == [f"that{END_OF_TEXT}"]
+
+
+def test_what_is_not_trained_on_is_no_reason_to_refuse(tmp_path):
+    (tmp_path / "a.csv").write_text("text,output,output\nthis,1,2\n")
+    json_lines(tmp_path / "b.jsonl", {"messages": [user("a"), assistant("that", tool_calls="None")]})
+    pyarrow.feather.write_feather(pyarrow.table({"indices": [0]}), tmp_path / "cache-1a2b.arrow")
+    corpus = corpus_of(tmp_path)
+    assert learnt(corpus) == [f"his{END_OF_TEXT}", f"that{END_OF_TEXT}"]
+    assert "metadata: cache-1a2b.arrow" in corpus.describe()
 
 
 BAD = [

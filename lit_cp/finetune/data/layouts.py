@@ -19,6 +19,7 @@ from lit_cp.finetune.data.records import (
     Notes,
     Pair,
     Record,
+    Repeated,
     Tokens,
     decoded,
     too_long,
@@ -47,6 +48,8 @@ class _Row:
         if len(spellings) > 1:
             raise DataError(f"the columns {spellings} could each be {name!r}. Rename all but one.")
         value = self._fields[spellings[0]] if spellings else None
+        if isinstance(value, Repeated):
+            raise DataError(f"the header has {value.times} columns named {name!r}. Rename all but one.")
         return None if value in ("", []) else value
 
     def text(self, name: str) -> str:

@@ -14,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_NO_CALLS = ("", "none", "nan", "n/a")  # as tables and dataframes write an absent value
 
 
 class Chat(NamedTuple):
@@ -61,7 +62,8 @@ def _message(given: Any) -> Message:
         message["unread_reasoning"], reasoning = reasoning, None
     if (reasoning or thoughts).strip():
         message["reasoning_content"] = reasoning or thoughts
-    if calls and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
+    is_placeholder = isinstance(calls, str) and calls.strip().lower() in _NO_CALLS
+    if calls and not is_placeholder and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
         message["tool_calls"] = [_call(call) for call in _as_list(listed)]
     return message
 

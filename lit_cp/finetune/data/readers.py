@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice
@@ -18,7 +19,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Fields, Notes, Record, TextPart, too_long
+from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Fields, Notes, Record, Repeated, TextPart, too_long
 
 CHUNK = 1 << 16  # characters that are read at a time
 TABLE_BYTES = 1 << 20  # of Parquet or Arrow that become Python's objects at a time
@@ -30,7 +31,7 @@ _COMPRESSED: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     **dict.fromkeys((".zst", ".zstd"), partial(pyarrow.input_stream, compression="zstd")),
 }
-_WIDE = re.compile("[\U00010000-\U0010ffff]+")
+_WIDE = re.compile(r"(?<!\\)[^\x00-\xff\ufeff]+")  # after a backslash, an escape would change the meaning
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*")
 
 
@@ -87,8 +88,7 @@ def _require_text(path: Path, text: str) -> str:
     return text
 
 
-def _line(stream: IO[str], path: Path, number: int, convert: Callable[[str], str] = str) -> str:
-    """`convert` is applied to each part of a long line."""
+def _line(stream: IO[str], path: Path, number: int, is_json: bool = False) -> str:
     parts = [stream.readline(CHUNK)]
     if number == 1:
         _require_text(path, parts[0])
@@ -96,13 +96,18 @@ def _line(stream: IO[str], path: Path, number: int, convert: Callable[[str], str
         if (len(parts) - 1) * CHUNK > MOST_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         parts.append(stream.readline(CHUNK))
-        parts[-2] = convert(parts[-2])
-    return "".join([*parts[:-1], convert(parts[-1])]) if len(parts) > 1 else parts[0]
+    if is_json and len(parts) > 2:
+        for index, part in enumerate(parts):
+            parts[index] = _narrowed(part, parts[index - 1] if index else "")
+    return "".join(parts)
 
 
-def _narrowed(json_text: str) -> str:
-    """The same JSON with escapes for emoji, one of which makes Python hold a whole text at four bytes a character."""
-    return json_text if json_text.isascii() else _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], json_text)
+def _narrowed(json_text: str, before: str) -> str:
+    """The same JSON with escapes for wide characters. One of them makes Python hold a whole text at its width."""
+    if json_text.isascii():
+        return json_text
+    lead = "\\" if before.endswith("\\") else " "
+    return _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], lead + json_text)[1:]
 
 
 def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
@@ -132,7 +137,7 @@ def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
 def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
     with _open(path) as stream:
         for number in count(1):
-            if not (line := _line(stream, path, number, _narrowed)):
+            if not (line := _line(stream, path, number, is_json=True)):
                 return
             if line.isspace():
                 continue
@@ -221,7 +226,7 @@ class _JsonText:
         """As much again as is held, so that a long record is parsed few times."""
         rest = len(self._held) - self._at
         more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MOST_CHARACTERS - rest))))
-        self._held, self._at = self._held[self._at :] + _narrowed(more), 0
+        self._held, self._at = self._held[self._at :] + _narrowed(more, self._held), 0
         return bool(more)
 
 
@@ -243,10 +248,8 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
     rows = _rows(path, separator, reading.notes)
     for _ in islice(rows, titles):
         reading.notes["row(s) above a table's header were left out"] += 1
-    place, header = next(rows, ("", []))
-    for name in header:
-        if name.strip().lower() in reading.columns and header.count(name) > 1:
-            raise DataError(f"{place}, has {header.count(name)} columns named {name!r}. Rename all but one.")
+    _, header = next(rows, ("", []))
+    repeated = {name: Repeated(times) for name, times in Counter(header).items() if times > 1}
     for place, row in rows:
         if len(row) != len(header):
             raise DataError(
@@ -256,7 +259,7 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
         if len(row) > 1 and row == header:
             reading.notes["row(s) that repeat a table's header were left out"] += 1
         else:
-            yield Record(place, dict(zip(header, row)))
+            yield Record(place, dict(zip(header, row)) | repeated)
 
 
 def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:

@@ -21,6 +21,12 @@ class Record(NamedTuple):
     fields: Fields
 
 
+class Repeated(NamedTuple):
+    """Stands for the cells under a name that a table's header has more than once. Only to read it is an error."""
+
+    times: int
+
+
 class Example(NamedTuple):
     """A document as text."""
 

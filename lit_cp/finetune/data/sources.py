@@ -16,7 +16,7 @@ from lit_cp.finetune.data.readers import READERS, TEXT_SUFFIXES, Reading, read, 
 from lit_cp.finetune.data.records import DataError, Fields, Record, TextPart
 
 _CARDS = {"readme", "license", "licence", "changelog", "notice"}
-_METADATA = {"dataset_info.json", "dataset_infos.json"}
+_METADATA = re.compile(r"dataset_infos?\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # what `datasets` leaves
 
 
 @dataclass
@@ -169,7 +169,7 @@ def _leave_out_descriptions(files: Listing) -> None:
         return
     has_records = any(suffix(path) in READERS.keys() - TEXT_SUFFIXES for path in files.read)
     for path in files.read:
-        if path.name in _METADATA:
+        if _METADATA.fullmatch(path.name):
             files.left_out[path] = "metadata"
         elif path.stem.lower() in _CARDS and suffix(path) in ("", *TEXT_SUFFIXES):
             with path.open("rb") as stream:
