@@ -19,6 +19,7 @@ from lit_cp.finetune.data.records import (
     Notes,
     Pair,
     Record,
+    Repeated,
     Tokens,
     decoded,
     too_long,
@@ -47,6 +48,8 @@ class _Row:
         if len(spellings) > 1:
             raise DataError(f"the columns {spellings} could each be {name!r}. Rename all but one.")
         value = self._fields[spellings[0]] if spellings else None
+        if isinstance(value, Repeated):
+            raise DataError(f"the header has {value.times} columns named {name!r}. Rename all but one.")
         return None if value in ("", []) else value
 
     def text(self, name: str) -> str:
@@ -184,7 +187,12 @@ class Layouts:
         settings = decoded(row["chat_template_kwargs"], "'chat_template_kwargs' must be an object") or {}
         if not isinstance(settings, dict):
             raise DataError(f"'chat_template_kwargs' must be an object; got {settings!r:.80}.")
-        if tools := tools_of(row["tools"] or row["functions"]):
+        try:
+            tools = tools_of(row["tools"] or row["functions"])
+        except DataError:  # data sets also use these names for labels and notes
+            tools = []
+            self._notes["chat(s) are read without their 'tools' or 'functions', which are not JSON schemas"] += 1
+        if tools:
             settings = settings | {"tools": tools}
         template = self._template(self._plain or self._tokenizer.get_chat_template(None, tools or None))
         return map(_checked, chat_examples(Chat(messages, settings), template, self._room, self._notes))

@@ -14,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_NO_CALLS = ("", "none", "nan", "n/a")  # as tables and dataframes write an absent value
 
 
 class Chat(NamedTuple):
@@ -58,13 +59,12 @@ def _message(given: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     message["content"], thoughts = _text_and_thoughts(content)
     if not isinstance(reasoning, str | None):
-        raise DataError(f"a message's reasoning must be text; got {reasoning!r:.80}.")
+        message["unread_reasoning"], reasoning = reasoning, None
     if (reasoning or thoughts).strip():
         message["reasoning_content"] = reasoning or thoughts
-    if calls and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
+    is_placeholder = isinstance(calls, str) and calls.strip().lower() in _NO_CALLS
+    if calls and not is_placeholder and (listed := decoded(calls, "'tool_calls' must be a list of objects")):
         message["tool_calls"] = [_call(call) for call in _as_list(listed)]
-    if message.get("weight", 1) not in (0, 1):
-        raise DataError(f"a message's 'weight' must be 0 or 1, but is {message['weight']!r}.")
     return message
 
 
@@ -87,7 +87,7 @@ def _are_parts(content: Any) -> bool:
 def _text_and_thoughts(content: Any) -> tuple[str, str]:
     if isinstance(content, str | None):
         return content or "", ""
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in _as_list(content):
         fields = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type", "text")

@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice
@@ -18,7 +19,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Example, Fields, Notes, Record, too_long
+from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Fields, Notes, Record, Repeated, TextPart, too_long
 
 CHUNK = 1 << 16  # characters that are read at a time
 TABLE_BYTES = 1 << 20  # of Parquet or Arrow that become Python's objects at a time
@@ -30,7 +31,7 @@ _COMPRESSED: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     **dict.fromkeys((".zst", ".zstd"), partial(pyarrow.input_stream, compression="zstd")),
 }
-_WIDE = re.compile("[\U00010000-\U0010ffff]+")
+_WIDE = re.compile(r"(?<!\\)[^\x00-\xff\ufeff]+")  # after a backslash, an escape would change the meaning
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*")
 
 
@@ -39,7 +40,7 @@ class Reading(NamedTuple):
     notes: Notes
 
 
-def read(path: Path, reading: Reading) -> Iterator[Record | Example]:
+def read(path: Path, reading: Reading) -> Iterator[Record | TextPart]:
     empty = True
     try:
         if path.stat().st_size < 1024 and _LFS_POINTER.fullmatch(path.read_bytes()):
@@ -87,8 +88,7 @@ def _require_text(path: Path, text: str) -> str:
     return text
 
 
-def _line(stream: IO[str], path: Path, number: int, convert: Callable[[str], str] = str) -> str:
-    """`convert` is applied to each part of a long line."""
+def _line(stream: IO[str], path: Path, number: int, is_json: bool = False) -> str:
     parts = [stream.readline(CHUNK)]
     if number == 1:
         _require_text(path, parts[0])
@@ -96,16 +96,21 @@ def _line(stream: IO[str], path: Path, number: int, convert: Callable[[str], str
         if (len(parts) - 1) * CHUNK > MOST_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         parts.append(stream.readline(CHUNK))
-        parts[-2] = convert(parts[-2])
-    return "".join([*parts[:-1], convert(parts[-1])]) if len(parts) > 1 else parts[0]
+    if is_json and len(parts) > 2:
+        for index, part in enumerate(parts):
+            parts[index] = _narrowed(part, parts[index - 1] if index else "")
+    return "".join(parts)
 
 
-def _narrowed(json_text: str) -> str:
-    """The same JSON with escapes for emoji, one of which makes Python hold a whole text at four bytes a character."""
-    return json_text if json_text.isascii() else _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], json_text)
+def _narrowed(json_text: str, before: str) -> str:
+    """The same JSON with escapes for wide characters. One of them makes Python hold a whole text at its width."""
+    if json_text.isascii():
+        return json_text
+    lead = "\\" if before.endswith("\\") else " "
+    return _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], lead + json_text)[1:]
 
 
-def _text(path: Path, reading: Reading) -> Iterator[Example]:
+def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
     """One document, without blank lines at its ends. Parts end at the end of a word, where tokenizers split anyway."""
     held, started = "", False
     blanks: list[str] = []  # kept only if more text follows
@@ -122,17 +127,17 @@ def _text(path: Path, reading: Reading) -> Iterator[Example]:
             while stop - start > 2 * CHUNK:
                 word_end = re.match(r"(?s).*\w(?=\s)", held[start : start + CHUNK])
                 cut = start + (word_end.end() if word_end else CHUNK)
-                yield Example(held[start:cut], is_last=False)
+                yield TextPart(held[start:cut], is_last=False)
                 start = cut
             held = held[start:]
     if started:
-        yield Example(held.rstrip())
+        yield TextPart(held.rstrip(), is_last=True)
 
 
 def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
     with _open(path) as stream:
         for number in count(1):
-            if not (line := _line(stream, path, number, _narrowed)):
+            if not (line := _line(stream, path, number, is_json=True)):
                 return
             if line.isspace():
                 continue
@@ -221,7 +226,7 @@ class _JsonText:
         """As much again as is held, so that a long record is parsed few times."""
         rest = len(self._held) - self._at
         more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MOST_CHARACTERS - rest))))
-        self._held, self._at = self._held[self._at :] + _narrowed(more), 0
+        self._held, self._at = self._held[self._at :] + _narrowed(more, self._held), 0
         return bool(more)
 
 
@@ -243,10 +248,8 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
     rows = _rows(path, separator, reading.notes)
     for _ in islice(rows, titles):
         reading.notes["row(s) above a table's header were left out"] += 1
-    place, header = next(rows, ("", []))
-    for name in header:
-        if name.strip().lower() in reading.columns and header.count(name) > 1:
-            raise DataError(f"{place}, has {header.count(name)} columns named {name!r}. Rename all but one.")
+    _, header = next(rows, ("", []))
+    repeated = {name: Repeated(times) for name, times in Counter(header).items() if times > 1}
     for place, row in rows:
         if len(row) != len(header):
             raise DataError(
@@ -256,7 +259,7 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
         if len(row) > 1 and row == header:
             reading.notes["row(s) that repeat a table's header were left out"] += 1
         else:
-            yield Record(place, dict(zip(header, row)))
+            yield Record(place, dict(zip(header, row)) | repeated)
 
 
 def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:
@@ -280,7 +283,7 @@ def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[
     """Those that are not blank, each with the place where it begins."""
     advice = "Put a cell that has quotes inside quotes, and double its own; or save the table as JSON Lines."
     with _open(path) as stream:
-        numbers = count(1)
+        numbers, suspect = count(1), ""
         reader = csv.reader(iter(lambda: _line(stream, path, next(numbers)), ""), delimiter=separator, strict=True)
         while True:
             first = reader.line_num + 1
@@ -294,11 +297,14 @@ def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[
             if row is None:
                 return
             if reader.line_num > first and _are_rows_themselves(row, separator):
-                if separator == "\t":  # many programs write these with no quoting
+                is_tabbed = separator == "\t"  # many programs write these with no quoting
+                has_whole_row = reader.line_num > first + 1  # two lines are too few to tell
+                if is_tabbed and has_whole_row:
                     last = reader.line_num
                     raise DataError(f"{place}, opens a quote that takes in the rows up to line {last}. {advice}")
-                if reader.line_num > first + 1:
-                    notes["quoted cell(s) take in lines that look like rows of their own. Look for a stray quote"] += 1
+                if is_tabbed or has_whole_row:
+                    suspect = suspect or place
+                    notes[f"quoted cell(s) take in lines that look like rows. Look for a stray quote at {suspect}"] += 1
             if any(cell and not cell.isspace() for cell in row):
                 yield place, row
 
@@ -344,7 +350,7 @@ def _rows_at_once(row_bytes: int) -> int:
 
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-READERS: dict[str, Callable[[Path, Reading], Iterator[Record | Example]]] = {
+READERS: dict[str, Callable[[Path, Reading], Iterator[Record | TextPart]]] = {
     **dict.fromkeys(TEXT_SUFFIXES, _text),
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,

@@ -21,6 +21,12 @@ class Record(NamedTuple):
     fields: Fields
 
 
+class Repeated(NamedTuple):
+    """Stands for the cells under a name that a table's header has more than once. Only to read it is an error."""
+
+    times: int
+
+
 class Example(NamedTuple):
     """A document as text."""
 
@@ -29,6 +35,16 @@ class Example(NamedTuple):
     learnt: tuple[tuple[int, int], ...] = ()  # character spans, in order; all of a plain text is learnt
     is_last: bool = True  # False where the document goes on in the next example
     stops: frozenset[str] = frozenset()  # the tokens that end its learnt turns
+
+
+class TextPart(NamedTuple):
+    """The next stretch of a text file, which is one document of any size."""
+
+    text: str
+    is_last: bool
+
+    def example(self) -> Example:
+        return Example(self.text, is_last=self.is_last)
 
 
 class Tokens(NamedTuple):
