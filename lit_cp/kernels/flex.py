@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,32 +49,61 @@ class FlexKernel(FusedKernel):
         return _tokens_first(dq, len(q)), _tokens_first(dk, len(k)), _tokens_first(dv, len(v))
 
 
-def _forward(tensors: list[Tensor], mask: BlockMask, scale: float, softcap: float | None) -> Any:
-    return private.flex_forward(*tensors, partial(_capped, softcap), mask.as_tuple(), scale, _OPTIONS)[:2]
+class Blocks(NamedTuple):
+    """A call's mask. `lists` has BlockMask's tensors, and `keys` each query's first key and the end of its keys."""
+
+    lists: dict[str, Tensor]
+    keys: tuple[Tensor, Tensor]
 
 
-def _backward(tensors: list[Tensor], mask: BlockMask, scale: float, softcap: float | None) -> Any:
-    no_dlse, capped = torch.zeros_like(tensors[4]), partial(_capped, softcap)
-    return private.flex_backward(*tensors, no_dlse, capped, None, mask.as_tuple(), scale, _OPTIONS, (), ())[:3]
+# torch.compile does not look into these two, so the operators trace the functions that they are given themselves.
+@torch.compiler.allow_in_graph
+def _forward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
+    mask = _as_tuple(tensors, lists)
+    return private.flex_forward(*tensors, partial(_capped, softcap), mask, scale, _OPTIONS, (), keys)[:2]
 
 
-def _capped(softcap: float | None, score: Tensor, *place: Tensor) -> Tensor:
-    return score * 1 if softcap is None else softcap * torch.tanh(score / softcap)
+@torch.compiler.allow_in_graph
+def _backward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
+    no_dlse, scores = torch.zeros_like(tensors[4]), (partial(_capped, softcap), partial(_capped_gradient, softcap))
+    return private.flex_backward(*tensors, no_dlse, *scores, _as_tuple(tensors, lists), scale, _OPTIONS, (), keys)[:3]
+
+
+def _as_tuple(tensors: list[Tensor], lists: dict[str, Any]) -> tuple[Any, ...]:
+    lengths = tensors[0].shape[2], tensors[1].shape[2]
+    return BlockMask(seq_lengths=lengths, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees, **lists).as_tuple()  # type: ignore
+
+
+def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    return (key >= torch.ops.aten.index(first, [query])) & (key < torch.ops.aten.index(stop, [query]))
+
+
+def _capped(softcap: float | None, score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return score if softcap is None else softcap * torch.tanh(score / softcap)
+
+
+def _capped_gradient(
+    softcap: float | None, score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor, grad: Tensor
+) -> list[Tensor | None]:
+    if softcap is not None:
+        bent = torch.tanh(score / softcap)
+        grad = grad * (1 - bent * bent)
+    return [grad, None, None, None, None]
 
 
 @cache
 def _compiled(fn: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    return torch.compile(fn, fullgraph=True, dynamic=True, backend=backend)
+    return torch.compile(lambda *args: fn(*args), fullgraph=True, dynamic=True, backend=backend)
 
 
-@torch.inference_mode(False)  # it brings back autograd, which an operator runs without, to derive softcap's gradient
+@torch.no_grad()
 def _run(fn: Callable[..., Any], call: Call, softmax: Softmax, tensors: tuple[Tensor, ...]) -> Any:
     padded = [F.pad(x.detach(), (*[0, 0] * (x.ndim - 1), 0, _padded(len(x)) - len(x))) for x in tensors]
     inputs = [x.transpose(0, 1).contiguous()[None].detach() for x in padded]
     for x in inputs:
         private.keep_static(x, [1, 3][: x.ndim - 2])  # the heads and their size
     with private.compile_settings():
-        return _compiled(fn, BACKEND)(inputs, block_mask(call, tensors[0].device), softmax.scale, softmax.softcap)
+        return _compiled(fn, BACKEND)(inputs, *blocks_of(call, tensors[0].device), softmax.scale, softmax.softcap)
 
 
 def _padded(tokens: int) -> int:
@@ -107,7 +136,7 @@ def _cut(run: range) -> list[range]:
 
 
 @lru_cache(maxsize=256)
-def block_mask(call: Call, device: torch.device) -> BlockMask:
+def blocks_of(call: Call, device: torch.device) -> Blocks:
     """Each query sees one run of keys, and padding sees none. It is made on the host, so that nothing waits."""
     first, stop = np.zeros((2, _padded(len(call.q))), dtype=np.int32)
     for segment in call.packed_segments():
@@ -127,9 +156,4 @@ def block_mask(call: Call, device: torch.device) -> BlockMask:
         for side, table in (("kv", blocks), ("q", blocks.T)):
             lists[f"{prefix}{side}_num_blocks"] = upload(table.sum(1)[None, None])
             lists[f"{prefix}{side}_indices"] = upload(np.argsort(~table, axis=1, kind="stable")[None, None])
-    first_key, stop_key = upload(first), upload(stop)
-
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first_key[query]) & (key < stop_key[query])
-
-    return BlockMask(seq_lengths=(len(first), len(starts) * BLOCK), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees, **lists)
+    return Blocks(lists, (upload(first), upload(stop)))

@@ -25,9 +25,9 @@ def test_the_block_lists_hold_every_visible_pair_and_call_no_block_full_that_is_
     mine = plan(mask, mask, ranks, 0)
     for call in (*mine.before, *(call for step in mine.steps for call in step.calls)):
         with mock.patch.object(flex, "BLOCK", 8):
-            blocks = flex.block_mask.__wrapped__(call, torch.device("cpu"))
-        q, k = map(torch.arange, blocks.seq_lengths)
-        seen = blocks.mask_mod(0, 0, q[:, None], k)
+            blocks = flex.blocks_of.__wrapped__(call, torch.device("cpu"))
+        q, k = (torch.arange(8 * size) for size in blocks.lists["kv_indices"].shape[2:])
+        seen = flex.sees(0, 0, q[:, None], k, *blocks.keys)
         assert seen.sum() == sum(map(pairs, call.packed_segments()))
         by_block = seen.unflatten(0, (-1, 8)).unflatten(2, (-1, 8))
         partial, full = (listed(blocks, f"{prefix}kv") for prefix in ("", "full_"))
@@ -41,14 +41,13 @@ def pairs(segment):
 
 
 def listed(blocks, side):
-    counts, indices = (getattr(blocks, f"{side}_{name}")[0, 0] for name in ("num_blocks", "indices"))
+    counts, indices = (blocks.lists[f"{side}_{name}"][0, 0] for name in ("num_blocks", "indices"))
     return torch.zeros_like(indices, dtype=torch.bool).scatter(
         1, indices.long(), torch.arange(indices.shape[1]) < counts[:, None]
     )
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier versions cannot trace its backward operator")
 def test_it_passes_its_trial_is_exact_and_compiles_for_any_length():
     counter, graphs = CompileCounterWithBackend("aot_eager"), []
     with (
