@@ -20,7 +20,6 @@ from lit_cp.finetune.pretrained import build_model, byte_tokenizer, load_config
 from lit_cp.models.hf.check import brief
 from lit_cp.models.shards import tensors_of, whole
 
-AUTO = transformers.AutoModelForCausalLM
 REFUSED = "refused, where from_pretrained leaves weights random"
 
 
@@ -55,7 +54,6 @@ def loading_verdict(family: str, folder: Path, fabric: Fabric) -> str:
 
     with failing_together(dist.group.WORLD, "building the model"):
         model = build_model(str(saved), load_config(str(saved)), None, False, in_shards=True)
-    kind = type(model)  # before FSDP changes it
     try:
         state = {"model": fabric.setup_module(model)}
     except ValueError as error:
@@ -69,11 +67,10 @@ def loading_verdict(family: str, folder: Path, fabric: Fabric) -> str:
     if wrong := differences(loaded, expected):
         return f"SILENTLY WRONG: {len(wrong)} tensors as loaded, such as {wrong[0]}"
     export(run / "census.ckpt", run / "out")
-    by_auto = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING  # which a composite's text part may not be
-    if wrong := differences(pretrained(run / "out", AUTO if by_auto else kind), expected):
+    if wrong := differences(pretrained(run / "out"), expected):
         return f"SILENTLY WRONG: {len(wrong)} tensors as exported, such as {wrong[0]}"
     shutil.rmtree(run)
-    return "equal" if by_auto else "equal, but the export needs its own class"
+    return "equal"
 
 
 def save(family: str, folder: Path) -> None:
@@ -89,8 +86,9 @@ def save(family: str, folder: Path) -> None:
     byte_tokenizer().save_pretrained(folder)
 
 
-def pretrained(folder: Path, kind: type = AUTO) -> dict[str, Tensor]:
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def pretrained(folder: Path) -> dict[str, Tensor]:
+    auto = transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
         raise IncompleteError(f"from_pretrained finds no {min(report['missing_keys'])}")
     return values(model)
