@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.meter import StepMeter
 from lit_cp.finetune.pretrained import build_model, load_config
-from lit_cp.strategy.checkpoints.settings import revision_of
+from lit_cp.models.hf.private import commit_of
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
@@ -84,7 +84,7 @@ class FineTuned(LightningModule):
                 raise
             raise ValueError(f"Cannot build the model with {' and '.join(given)}: {error}") from error
         if self.name is not None and self.trainer.is_global_zero:  # now, so that no save waits for the hub
-            self._model_files = companions.of_model(self.name, revision_of(self.config) or self.revision)
+            self._model_files = companions.of_model(self.name, commit_of(self.config) or self.revision)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """So that an export needs nothing of the base model."""

@@ -1,15 +1,20 @@
 """What `models/hf/private.py` takes from transformers and peft is still there, and still takes the same arguments."""
 
+import ast
 import inspect
+import re
+from unittest import mock
 
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from peft.tuners.lora.variants import DoraLinearVariant
 
 from lit_cp.models.hf import private
-from tests.training import tiny, with_lora
+from tests.test_structure import PACKAGE
+from tests.training import samples, tiny, with_lora
 
 LEADING_ARGUMENTS = {
     private.get_model_conversion_mapping: "model",
@@ -60,3 +65,50 @@ def test_pefts_wrappers_are_all_known():
     inner = model.get_base_model()
     assert set(tiny().state_dict()) <= set(map(private.without_wrappers, inner.state_dict()))
     assert private.lora_variant(inner.model.layers[0].mlp.up_proj, "default") == "DoraLinearVariant"
+
+
+def test_only_the_wrapper_of_a_parameter_is_taken_for_one():
+    model = with_lora(tiny(), target_modules=["q_proj"], target_parameters=["up_proj.weight"])
+    found = {name.rpartition(".")[2] for name, part in model.named_modules() if private.adapts_a_parameter(part)}
+    assert found == {"up_proj"}
+
+
+def test_the_attention_that_is_set_is_the_one_that_runs():
+    model, ids = tiny(attention="eager"), samples()[0]["input_ids"][None]
+    private.set_attention(model.config, "sdpa")
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+        model(ids)
+    assert sdpa.call_count == model.config.num_hidden_layers and private.attention_of(model.config) == "sdpa"
+
+
+def test_the_experts_that_are_set_are_the_ones_that_run():
+    model, ids, calls = tiny("mixtral"), samples()[0]["input_ids"][None], {}
+    for implementation in ("grouped_mm", "eager"):
+        private.set_experts(model.config, implementation)
+        with mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as product:
+            model(ids)
+        calls[implementation] = product.called
+    assert calls == {"grouped_mm": True, "eager": False}
+
+
+def test_a_family_with_attention_code_of_its_own_is_known():
+    assert private.uses_attention_interface(tiny()) and not private.uses_attention_interface(tiny("bloom"))
+
+
+def test_a_generation_config_says_whether_it_came_from_the_models_config():
+    assert tiny().generation_config.to_diff_dict()[private.DERIVED_FROM_CONFIG]
+    assert private.DERIVED_FROM_CONFIG not in transformers.GenerationConfig(max_length=7).to_diff_dict()
+
+
+def test_no_other_file_uses_a_private_attribute_of_a_model_or_its_config():
+    holders = (tiny("mixtral"), tiny("mixtral").config, tiny().generation_config)
+    theirs = {name for holder in holders for name in dir(holder) if re.match("_[a-z]", name)} | {"_commit_hash"}
+    theirs -= {*dir(torch.nn.Module()), "_name_or_path"}  # the last is a key of config.json
+    found = []
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.rglob("private.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self" and node.attr in theirs:
+                found.append((path.name, node.attr))
+            elif isinstance(node, ast.Constant) and node.value in theirs:
+                found.append((path.name, node.value))
+    assert not found

@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers import GenerationConfig, PreTrainedConfig
 
 from lit_cp.finetune.pretrained import load_tokenizer
+from lit_cp.models.hf.private import DERIVED_FROM_CONFIG
 from lit_cp.strategy.checkpoints.inert import plain_name
 
 Files = dict[str, bytes]  # by their paths in a model's folder
@@ -67,7 +68,7 @@ def for_export(
         taught = data["stop_tokens"] if "stop_tokens" in data else _unrecorded_stops(files, stops) if data else []
         if new := [token for token in taught if token not in stops]:
             generation["eos_token_id"] = [*stops, *new]
-        generation.pop("_from_model_config", None)  # or transformers may derive it from the config again
+        generation.pop(DERIVED_FROM_CONFIG, None)  # or transformers may derive it from the config again
         files[GENERATION] = json.dumps(generation, indent=2, sort_keys=True).encode() + b"\n"
     return files
 
@@ -91,7 +92,7 @@ def write(files: Files, folder: Path) -> None:
 
 def _generation_config(trained: dict[str, Any], file: bytes | None, config: PreTrainedConfig) -> dict[str, Any]:
     """A model that was built from its config has never read the file, so only what a program set on it counts."""
-    if file is None or not trained.get("_from_model_config"):
+    if file is None or not trained.get(DERIVED_FROM_CONFIG):
         return trained
     derived = json.loads(GenerationConfig.from_model_config(config).to_json_string())
     return json.loads(file) | {name: value for name, value in trained.items() if value != derived.get(name)}

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import causal_mask_function
 
 from lit_cp.models.hf.packing import Packing
+from lit_cp.models.hf.private import set_attention
 
 IMPLEMENTATION = "lit_cp"
 
@@ -42,7 +43,7 @@ def use_attention(model: nn.Module, implementation: str) -> None:
             module.config = copy.deepcopy(module.config, copies)
     for config in copies.values():
         if isinstance(config, PreTrainedConfig):
-            config._attn_implementation_internal = implementation
+            set_attention(config, implementation)
 
 
 def make_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> ShardedMask:

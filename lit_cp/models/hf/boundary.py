@@ -21,6 +21,7 @@ from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.attention import IMPLEMENTATION, RUNNING, ShardedMask, UnsupportedModelError, use_attention
 from lit_cp.models.hf.packing import Packing
+from lit_cp.models.hf.private import attention_of
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.modules import wrap_forward
@@ -69,7 +70,7 @@ class Boundary:
         self.model: PreTrainedModel = anatomy.model
         self.group, self.gate = group, gate
         self._run_backbone, self._check_batch, self._attend = run_backbone, check_batch, attend
-        self._flash_rules = "flash" in str(self.model.config._attn_implementation)
+        self._flash_rules = "flash" in str(attention_of(self.model.config))
         in_blocks = {part for block in anatomy.blocks for part in block.module.modules()}
         self.outside_blocks = [part for part in self.model.modules() if part not in in_blocks]
         # The user's own FSDP units outside the layers must see real outputs, and be called once.

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.attention import UnsupportedModelError
 from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.private import uses_attention_interface
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.stand_in import VOCABULARY, quietly, stand_in, structure
 from lit_cp.models.hf.thread_ring import ThreadGroup, attend_gathered, on_threads
@@ -179,7 +180,7 @@ def _likely_cause(model: PreTrainedModel) -> str | None:
         return f"its recurrent, convolutional or linear-attention layers ({names}) mix tokens outside attention"
     if getattr(model.config, "alibi", any("alibi" in name for name in dir(type(model.base_model)))):
         return "it adds an ALiBi bias to attention"
-    if not model._can_set_attn_implementation():
+    if not uses_attention_interface(model):
         return "its attention does not go through transformers' attention interface"
     return None
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from peft import PeftConfig
     from peft.tuners.lora import LoraLayer
 
+DERIVED_FROM_CONFIG = "_from_model_config"  # the key in a generation config that was read from no file of its own
+
 
 def commit_of(config: PreTrainedConfig) -> str | None:
     """The hub commit or revision that the config was read at, if that is known. It is never written to config.json."""
@@ -34,6 +36,24 @@ def commit_of(config: PreTrainedConfig) -> str | None:
 
 def set_commit(config: PreTrainedConfig, commit: str | None) -> None:
     config._commit_hash = commit
+
+
+def attention_of(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention(config: PreTrainedConfig, implementation: str) -> None:
+    """On this config alone, and without asking whether the model's class supports it."""
+    config._attn_implementation_internal = implementation
+
+
+def set_experts(config: PreTrainedConfig, implementation: str) -> None:
+    """On this config alone."""
+    config._experts_implementation_internal = implementation
+
+
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
 
 
 def commit_in(cached_path: str | None) -> str | None:
@@ -144,6 +164,11 @@ def without_wrappers(name: str) -> str:
     return re.sub(
         r"(?<![^.])(base_layer|original_module|token_adapter|_orig_mod|_checkpoint_wrapped_module)\.", "", name
     )
+
+
+def adapts_a_parameter(module: nn.Module) -> bool:
+    """Whether this is peft's wrapper for `target_parameters`, which changes a weight and not what is done with it."""
+    return type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft.")
 
 
 def reset_lora(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from lit_cp import private
 from lit_cp.models.hf.attention import use_attention
 from lit_cp.models.hf.loading import initialise_meta_buffers
+from lit_cp.models.hf.private import adapts_a_parameter, set_experts
 from lit_cp.transforms.modules import is_stack, likeness, outermost
 
 VOCABULARY = 128
@@ -52,6 +53,7 @@ def stand_in(model: Any) -> Any:
     copy = structure(model, keep_hooks=not sharded)
     use_attention(copy, "eager")
     _drop_repeated_layers(copy)
+    _drop_parameter_adapters(copy)
 
     config = copy.config.get_text_config()
     vocabulary = getattr(config, "vocab_size", 0)
@@ -69,7 +71,7 @@ def stand_in(model: Any) -> Any:
     initialise_meta_buffers(copy)
     _shorten_limits(config)
     for settings in (copy.config, config):
-        settings._experts_implementation_internal = "eager"  # the others need contiguous weights
+        set_experts(settings, "eager")  # the others need contiguous weights
     return copy.eval()
 
 
@@ -102,6 +104,14 @@ def _drop_repeated_layers(model: Any) -> None:
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
         if len(kinds) == len(layer_types):
             config.layer_types = layer_types[: len(stack)]
+
+
+def _drop_parameter_adapters(model: nn.Module) -> None:
+    """They only change a weight, which is random here. They would write out all the experts, through a global cache."""
+    for table in [private.child_table(module) for module in model.modules()]:
+        for name in table:
+            while adapts_a_parameter(table[name]):
+                table[name] = table[name].base_layer
 
 
 def _shrink_vocabulary(module: Any, vocabulary: int) -> None:

@@ -21,6 +21,8 @@ def describe_models(module: nn.Module) -> dict[str, dict[str, Any]]:
     """What `lit-cp export` needs to rebuild each Hugging Face model, keyed by its name in the module."""
     described = {}
     for name, model in hf_models(module).items():
+        from lit_cp.models.hf.private import commit_of
+
         kind = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
         adapters = getattr(model, "peft_config", {})
         described[uncompiled_name(name)] = {
@@ -29,17 +31,12 @@ def describe_models(module: nn.Module) -> dict[str, dict[str, Any]]:
             "config": model.config.to_json_string(use_diff=False),
             "generation_config": model.generation_config.to_json_string() if model.can_generate() else None,
             "name_or_path": model.name_or_path,
-            "revision": revision_of(model.config),
+            "revision": commit_of(model.config),
             # peft keeps module names in sets
             "adapters": {key: json.dumps(config.to_dict(), default=sorted) for key, config in adapters.items()},
             "trained": any(parameter.requires_grad for parameter in model.parameters()),
         }
     return described
-
-
-def revision_of(config: object) -> str | None:
-    """The hub commit that a model's config was read at."""
-    return getattr(config, "_commit_hash", None)
 
 
 def uncompiled_name(name: str) -> str:
@@ -86,6 +83,8 @@ def _model_settings(models: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     for name, facts in models.items():
         name = name.removesuffix(".base_model.model") or "model"  # peft's wrappers
         settings |= {f"{name}.name": facts["name_or_path"], f"{name}.lora": sorted(facts["adapters"])}
+        if facts.get("revision"):  # a branch may have moved
+            settings[f"{name}.commit"] = facts["revision"]
         settings |= _flatten(f"{name}.config", json.loads(facts["config"]))
         for adapter, config in facts["adapters"].items():
             settings |= _flatten(f"{name}.lora.{adapter}".removesuffix(".default"), json.loads(config))
