@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -181,14 +180,13 @@ DAMAGE = {
 
 
 def check_errors_on_the_last_rank(good, damaged):
-    last, start = dist.get_rank() == dist.get_world_size() - 1, time.monotonic()
+    last = dist.get_rank() == dist.get_world_size() - 1
     for message, folder in damaged.items():
         with pytest.raises((OSError, ValueError), match=message):
             set_up(partial(named, folder if last else good))
     failing = mock.Mock(side_effect=OSError("the disk has gone")) if last else shards.fill
     with mock.patch("lit_cp.models.weights.fill", failing), pytest.raises(OSError, match="the disk has gone"):
         set_up(partial(named, good))
-    assert time.monotonic() - start < 60  # half of one collective's timeout
 
 
 def test_a_fault_in_one_ranks_files_is_raised_on_all(tmp_path):
@@ -196,7 +194,7 @@ def test_a_fault_in_one_ranks_files_is_raised_on_all(tmp_path):
     for index, (message, damage) in enumerate(DAMAGE.items()):
         damaged[message] = shutil.copytree(good, tmp_path / str(index))
         damage(damaged[message])
-    ranks.run(2, check_errors_on_the_last_rank, good, damaged)
+    ranks.run(2, check_errors_on_the_last_rank, good, damaged, timeout=110)  # before any collective times out
 
 
 @pytest.mark.slow

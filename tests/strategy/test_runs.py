@@ -299,12 +299,11 @@ def check_set_up_errors(root):
         module.configure_model = module.prepare_data = lambda: None
         if dist.get_rank() == culprit:
             setattr(module, hook, fail)
-        start = time.monotonic()
         with pytest.raises(KeyError, match="only here") as caught:
-            trainer({"check_model": False, "timeout": 60}, default_root_dir=root).fit(module)
-        assert time.monotonic() - start < 20, hook
+            trainer({"check_model": False, "timeout": 3600}, default_root_dir=root).fit(module)
         assert dist.get_rank() == culprit or f"on rank {culprit}" in caught.value.__notes__[0]
 
 
 def test_a_set_up_error_on_one_rank_is_raised_on_all(tmp_path):
-    ranks.run(2, check_set_up_errors, tmp_path)
+    """No collective times out within this test, so a rank that waited for that would hang."""
+    ranks.run(2, check_set_up_errors, tmp_path, timeout=110)
