@@ -26,7 +26,7 @@ def rebuild(
 ) -> tuple[PreTrainedModel, "PeftModel | None"]:
     """The model, and peft's wrapper if it has adapters. No weights are tied, so an adapter merges into one alone."""
     model = _empty_model(facts, trust_remote_code)
-    wrapped = _with_adapters(model, facts["adapters"])
+    wrapped = _with_adapters(model, facts["adapters"], facts.get("revision"))
     room = model.state_dict()
     faults = [f"it lacks {name}" for name in sorted(room.keys() - weights.keys())]
     for name, weight in weights.items():
@@ -94,13 +94,14 @@ def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTraine
     return model
 
 
-def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str]) -> "PeftModel | None":
+def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str], revision: str | None) -> "PeftModel | None":
     wrapped = None
     for name, text in adapters.items():
         import peft
 
         plain_name(name)  # peft saves an adapter in a folder of its name
         config = peft.PeftConfig.from_peft_type(**_settings(text))
+        config.revision = config.revision or revision  # or peft would put it on the base model's main branch
         if wrapped is None:
             wrapped = peft.get_peft_model(model, config, name, low_cpu_mem_usage=True)
         else:
