@@ -4,25 +4,30 @@ import argparse
 import sys
 import textwrap
 
+from lit_cp.cli.model_flags import add_model_flags, model_settings
+
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lit-cp check", description=__doc__)
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with a config.json")
+    add_model_flags(parser)
     parser.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="default: %(default)s")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     parser.add_argument("--no-fuse", action="store_true", help="do not compile a layer, which takes up to a minute")
     options = parser.parse_args(arguments)
+    chosen = model_settings(parser, options)
 
-    from lit_cp.finetune.pretrained import empty_model, load_config
+    from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
     from lit_cp.models.hf.check import find_fusion_fault, prove
     from lit_cp.models.hf.check_tensor import find_tensor_faults
     from lit_cp.models.hf.describe import describe
     from lit_cp.plan.degrees import require_size
 
     require_size("--tensor-parallel-size", options.tensor_parallel_size, auto=False)
-    config = load_config(options.model, trust_remote_code=options.trust_remote_code)
-    model = empty_model(config, options.trust_remote_code)
-    print(f"{options.model}: {type(model).__name__}, model type {config.model_type}")
+    trusted = options.trust_remote_code or chosen.get("trust_remote_code", False)
+    config = load_config(chosen["name"], chosen.get("overrides"), trusted, revision=chosen.get("revision"))
+    model = add_lora(empty_model(config, trusted), chosen.get("lora"))
+    adapted = ", with LoRA" if "lora" in chosen else ""
+    print(f"{chosen['name']}: {type(model).__name__}, model type {config.model_type}{adapted}")
     proof = prove(model)
     print(textwrap.indent(str(describe(model).without([claim for claim, _ in proof.doubted])), "  "))
     if proof.fault:

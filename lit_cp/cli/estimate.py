@@ -4,7 +4,10 @@ import argparse
 import sys
 import warnings
 from dataclasses import fields
+from functools import partial
 from typing import Any
+
+from lit_cp.cli.model_flags import add_model_flags, model_settings
 
 GB = 1e9
 
@@ -13,8 +16,8 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="lit-cp estimate", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
+    add_model_flags(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, or a folder with a config.json")
     add("--seq-len", type=_positive(int), metavar="N", help="tokens a sequence; without it, find the longest")
     add("--devices", type=_positive(int), default=8, metavar="N", help="in the whole job")
     add("--devices-per-node", type=_positive(int), default=8, metavar="N", help="in each node")
@@ -27,22 +30,25 @@ def main(arguments: list[str]) -> None:
     add("--precision", choices=["bf16-mixed", "bf16-true", "32-true"], default="bf16-mixed", help="the Trainer's")
     add("--gather-bf16", action="store_true", help="assume the strategy's gather_bf16")
     given = parser.parse_args(arguments)
+    chosen = model_settings(parser, given)
     if given.devices > given.devices_per_node and given.devices % given.devices_per_node:
         parser.error(f"--devices {given.devices} is not a whole number of nodes of {given.devices_per_node}")
 
     from lit_cp.estimate.estimator import Estimator, Hardware
-    from lit_cp.finetune.pretrained import empty_model, load_config
+    from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
     from lit_cp.models.hf.check import brief, find_fault, refusal
     from lit_cp.transforms.options import Options
 
-    config = load_config(given.model)
-    if fault := find_fault(model := empty_model(config)):
+    config = load_config(chosen["name"], chosen.get("overrides"), revision=chosen.get("revision"))
+    adapt = partial(add_lora, lora=chosen.get("lora"))
+    if fault := find_fault(model := adapt(empty_model(config))):
         raise refusal(model, fault)
     hardware = Hardware(
         given.devices, given.devices_per_node, given.memory * GB, given.host_memory * GB, given.tflops * 1e12,
         given.node_link * GB, given.network_link * GB, given.host_link * GB,
     )  # fmt: skip
-    estimator, base = Estimator(config, hardware, given.precision), Options(gather_bf16=given.gather_bf16)
+    estimator = Estimator(config, hardware, given.precision, adapt=adapt)
+    base = Options(gather_bf16=given.gather_bf16)
     try:
         with warnings.catch_warnings(action="ignore"):
             found = estimator.longest(base) if given.seq_len is None else estimator.fitting(base, given.seq_len)
@@ -53,7 +59,7 @@ def main(arguments: list[str]) -> None:
             "Nothing fits, by estimate. Add devices, try --gather-bf16, or leave out --seq-len to find the longest."
         )
     _print_table(found, given)
-    _print_config(found[0], given)
+    _print_config(found[0], given, chosen)
 
 
 def _print_table(found: list[Any], given: argparse.Namespace) -> None:
@@ -95,7 +101,7 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
     Console(width=130).print(table)
 
 
-def _print_config(best: Any, given: argparse.Namespace) -> None:
+def _print_config(best: Any, given: argparse.Namespace, model: dict[str, Any]) -> None:
     import yaml
 
     chosen = {f.name: value for f in fields(best.options) if (value := getattr(best.options, f.name)) != f.default}
@@ -103,11 +109,7 @@ def _print_config(best: Any, given: argparse.Namespace) -> None:
     trainer = {"devices": per_node, "num_nodes": given.devices // per_node, "precision": given.precision}
     trainer["strategy"] = {"class_path": "lit_cp.ContextParallelStrategy", "init_args": chosen}
     print(f"\n# The {'fastest' if given.seq_len else 'longest'}, for lit-cp fit --config")
-    print(
-        yaml.safe_dump(
-            {"model": {"name": given.model}, "data": {"seq_len": best.seq_len}, "trainer": trainer}, sort_keys=False
-        )
-    )
+    print(yaml.safe_dump({"model": model, "data": {"seq_len": best.seq_len}, "trainer": trainer}, sort_keys=False))
 
 
 def _positive(kind: type) -> Any:

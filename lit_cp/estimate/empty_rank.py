@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
@@ -54,11 +55,18 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
     with ExitStack() as stack:
         for owner, name, stand_in in [
             (operator, "candidates", lambda *args: [_AllocatingKernel()]),
+            (F, "grouped_mm", _as_one_expert),
             (loss, "has_widening_product", lambda device: widens),
             (torch.distributed, "all_to_all_single", lambda *args, **_: SimpleNamespace(wait=bool, message=args[1])),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield anatomy
+
+
+def _as_one_expert(x: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """Memory and work do not depend on the routing. Without storage, torch's own product takes only bf16."""
+    with torch.autocast("cpu", enabled=False):
+        return x @ experts[0]
 
 
 def _drop_storage(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.estimate.empty_rank import tensor_slice
 from lit_cp.estimate.tracing import trace
@@ -44,7 +44,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one rank, and one step on one causal document for each data rank, with AdamW on every parameter."""
+    """For one rank, and one step on one causal document for each data rank, with AdamW on what is trained."""
 
     options: Options
     seq_len: int
@@ -57,6 +57,7 @@ class Estimate:
 
 class _Weights(NamedTuple):
     parameters: int  # of one tensor rank
+    trained: int
     shards: int
     stored: int  # bytes a parameter
     gathered: int
@@ -66,14 +67,23 @@ class _Weights(NamedTuple):
     @property
     def state(self) -> float:
         """A rank's bytes of weights, gradients and AdamW's two moments."""
-        return 4 * self.stored * self.parameters / self.shards
+        return self.stored * (self.parameters + 3 * self.trained) / self.shards
 
 
 class Estimator:
-    def __init__(self, config: PreTrainedConfig, hardware: Hardware, precision: str) -> None:
+    """`adapt` changes a model on the meta device as training would, by adding adapters or freezing weights."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        hardware: Hardware,
+        precision: str,
+        *,
+        adapt: Callable[[PreTrainedModel], PreTrainedModel] = lambda model: model,
+    ) -> None:
         self.hardware, self.precision = hardware, precision
         self._per_node = min(hardware.devices, hardware.devices_per_node)
-        self._slice = cache(lambda ranks: describe(tensor_slice(config, ranks)))
+        self._slice = cache(lambda ranks: describe(adapt(tensor_slice(config, ranks))))
         self._trace = cache(lambda o, *sizes: trace(self._slice(o.tensor_parallel_size).model, o, *sizes))
         attention = self._slice(1).attention
         if attention is None:
@@ -97,7 +107,8 @@ class Estimator:
         gathered = 2 if options.gather_bf16 else stored
         root, buffers = gathered_bytes(anatomy.model, [block.module for block in anatomy.blocks], gathered, stored)
         total = sum(parameter.numel() for parameter in anatomy.model.parameters())
-        return _Weights(total, shards, stored, gathered, root, root + buffers)
+        trained = sum(parameter.numel() for parameter in anatomy.model.parameters() if parameter.requires_grad)
+        return _Weights(total, trained, shards, stored, gathered, root, root + buffers)
 
     def estimate(self, options: Options, seq_len: int) -> Estimate:
         """`options` gives the context, tensor and Ulysses sizes as numbers."""
@@ -109,7 +120,7 @@ class Estimator:
             on_device, tokens, min(context // ulysses, 4), ulysses, self.precision, machine.device_type
         )
 
-        total, shards, stored, gathered, root, working = held = self._weights(options)
+        total, trained, shards, stored, gathered, root, working = held = self._weights(options)
         # The root's gradients are reduced last, through a second copy, once the activations are gone.
         peak: float = working + max(activations.peak, root * (1 + stored / gathered))
         host = activations.offloaded + held.state * options.cpu_offload
@@ -122,17 +133,18 @@ class Estimator:
         per_head = tokens * self.head_dim * width * layers
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
         reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.hidden_size * width * layers
-        weights = (2 * gathered + stored) * total * (shards - 1) / shards
+        weights = (2 * gathered * total + stored * trained) * (shards - 1) / shards
 
         def link(ranks: int) -> float:
             return machine.node_link if ranks <= machine.devices_per_node else machine.network_link
 
-        flops = (6 + 2 * options.recomputes) * anatomy.active_parameters * tokens
+        flops = (4 + 2 * trained / total + 2 * options.recomputes) * anatomy.active_parameters * tokens
         flops += (3.5 + again) * anatomy.attention_flops(seq_len) / context
         hidden = fetched / link(context * tensor) + weights / link(shards * tensor)
-        copied = (2 * activations.offloaded + options.cpu_offload * 3 * stored * total / shards) / machine.host_link
+        moved = options.cpu_offload * stored * (2 * total + trained) / shards
+        copied = (2 * activations.offloaded + moved) / machine.host_link
         seconds = max(flops / machine.flops, hidden, copied) + exchanged / STAGES / link(ulysses * tensor)
-        seconds += reduced / link(tensor) + options.cpu_offload * total / shards / HOST_ADAMW_RATE
+        seconds += reduced / link(tensor) + options.cpu_offload * trained / shards / HOST_ADAMW_RATE
         speed = seq_len * (replicas // context) / seconds
         return Estimate(options, seq_len, peak, host, exchanged + fetched + reduced + weights, seconds, speed)
 

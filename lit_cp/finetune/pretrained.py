@@ -161,6 +161,14 @@ def _whole_model(name: str | None, config: PreTrainedConfig, trust_remote_code: 
     )
 
 
+def add_lora(model: PreTrainedModel, lora: Mapping[str, object] | None) -> PreTrainedModel:
+    """To a model on the meta device, in place. Returns it without peft's wrapper, as the strategy would find it."""
+    if lora is not None:
+        with torch.device("meta"):
+            _with_lora(model, _lora_config(lora))
+    return model
+
+
 def _lora_config(lora: Mapping[str, object]) -> "LoraConfig":
     from peft import LoraConfig
 

@@ -19,13 +19,19 @@ KINDS = {
     "dora": ({}, {"use_dora": True, "init_lora_weights": False, "target_modules": ["q_proj", "embed_tokens"]}),
     "embeddings": (TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "experts": (EXPERTS, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    "all of a mixture": (EXPERTS, {"target_modules": "all-linear"}),
     "trainable tokens": (TIED, {"trainable_token_indices": [3, 40, 63]}),
     "modules to save": (TIED, {"modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]}),
     "tied modules to save": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
 }
 RARER = {
     "pissa": ({}, {"init_lora_weights": "pissa"}),
+    "a mixture in tensor slices": (EXPERTS, {"target_modules": "all-linear"}),
     "replicated layers": ({}, {"layer_replication": [[1, 2], [0, 1]]}),
+}
+STRATEGIES = {
+    "all of a mixture": {"activation_checkpointing": True},
+    "a mixture in tensor slices": {"tensor_parallel_size": 2, "activation_checkpointing": "keep_attention"},
 }
 RANDOM = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 
@@ -57,7 +63,7 @@ def by_peft(folder, lora, start):
 def test_adapter(tmp_path, kind):
     changes, settings = (KINDS | RARER)[kind]
     lora = {"r": 4, "lora_alpha": 4, "target_modules": ["q_proj"]} | settings
-    strategy = {"check_model": kind != "experts"}
+    strategy = {"check_model": True} | STRATEGIES.get(kind, {})
     start, end = ranks.run(2, train, save(tmp_path, **changes), lora, strategy)[1]
     oracle = by_peft(tmp_path, lora, start)
     torch.testing.assert_close(start, dict(oracle.state_dict()), rtol=0, atol=1e-6)

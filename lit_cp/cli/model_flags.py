@@ -1,0 +1,40 @@
+"""Which model `lit-cp check` and `lit-cp estimate` look at: one that is named, or that of a config for `lit-cp fit`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+_KINDS = {"name": str, "revision": str, "overrides": dict, "lora": dict, "trust_remote_code": bool}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", help="a hub id, or a folder with a config.json")
+    add("--config", metavar="FILE", help="of `lit-cp fit`, for its model's name, revision, overrides and LoRA")
+    add("--revision", help="a branch, tag or commit of the hub model")
+
+
+def model_settings(parser: argparse.ArgumentParser, given: argparse.Namespace) -> dict[str, Any]:
+    """Those that are set, under their keys in the `model` section of a config. A flag wins over the file."""
+    found = {} if given.config is None else _read(given.config)
+    found |= {key: value for key, value in {"name": given.model, "revision": given.revision}.items() if value}
+    if not found.get("name"):
+        parser.error("Give MODEL, or a --config that has a model.name.")
+    return found
+
+
+def _read(path: str) -> dict[str, Any]:
+    import yaml
+    from jsonargparse import get_loader
+
+    try:
+        config = get_loader("yaml")(Path(path).expanduser().read_text(encoding="utf-8"))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict) or not isinstance(section := config.get("model"), dict):
+        raise ValueError(f"{path} has no model section. Give a config for `lit-cp fit`, or leave out --config.")
+    found = {key: section[key] for key in _KINDS if section.get(key) is not None}
+    for key, value in found.items():
+        if not isinstance(value, _KINDS[key]):
+            raise ValueError(f"model.{key} in {path} must be a {_KINDS[key].__name__}, but is {value!r}.")
+    return found
