@@ -79,9 +79,15 @@ def save(family: str, folder: Path) -> None:
     if type(model.config) is not kind and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         model = build(family, transformers.AutoModelForImageTextToText)
     stored = model.state_dict()
-    for name, buffer in model.named_buffers():
-        if name in stored and buffer.is_floating_point():  # so that a default cannot pass for what was saved
-            buffer.add_(torch.rand_like(buffer))
+    buffers = {name: x for name, x in model.named_buffers() if name in stored and x.is_floating_point()}
+    for buffer in buffers.values():  # so that a default cannot pass for what was saved
+        buffer.add_(torch.rand_like(buffer))
+    if buffers:  # but for entries that transformers holds constant, and sets again after reading, as in zaya's router
+        model.save_pretrained(folder, max_shard_size="1MB")
+        read = type(model).from_pretrained(folder, dtype=torch.float32)
+        for name, buffer in buffers.items():
+            buffer.copy_(read.get_buffer(name))
+        del read  # it maps the files
     model.save_pretrained(folder, max_shard_size="1MB")
     byte_tokenizer().save_pretrained(folder)
 
