@@ -58,8 +58,10 @@ class FineTuned(LightningModule):
         self.name, self.lora, self.trust_remote_code, self.revision = name, lora, trust_remote_code, revision
         self.lr = lr if lr is not None else 3e-3 if name is None else 2e-5 if lora is None else 2e-4
         self.weight_decay, self.warmup_steps, self.decay_fraction = weight_decay, warmup_steps, decay_fraction
-        for setting, most in {"lr": None, "weight_decay": None, "warmup_steps": None, "decay_fraction": 1}.items():
-            _require_range(setting, getattr(self, setting), most)
+        for setting in ("lr", "weight_decay", "warmup_steps", "decay_fraction"):
+            _require_not_negative(setting, getattr(self, setting))
+        if decay_fraction > 1:
+            rank_zero_warn(f"model.decay_fraction={decay_fraction} is above 1, so the rate drops after the warm-up.")
         if lora is not None:
             _require_lora_keys(lora)
         self.overrides = overrides
@@ -139,11 +141,9 @@ def rate_factor(step: int, steps: float, warmup: int, decay_fraction: float) -> 
     return 1.0 if decay_steps <= 0 else min(1.0, 0.1 + 0.9 * max(steps - 1 - step, 0) / decay_steps)
 
 
-def _require_range(name: str, value: float, most: float | None) -> None:
-    if not (math.isfinite(value) and value >= 0 and (most is None or value <= most)):
-        raise ValueError(
-            f"model.{name} must be {'0 or more' if most is None else f'from 0 to {most}'}, but is {value}."
-        )
+def _require_not_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"model.{name} must be 0 or more, but is {value}.")
 
 
 def _require_lora_keys(lora: dict[str, Any]) -> None:

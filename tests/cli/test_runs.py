@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from lit_cp.finetune.module import CausalLM
 from lit_cp.strategy.checkpoints import finding
 from lit_cp.strategy.checkpoints.location import Location
 from tests import ranks, storage
@@ -112,7 +113,7 @@ def test_a_damaged_last_checkpoint_stops_the_run(tmp_path):
         ("--model.name=", "model.name is empty"),
         ("--model.lora={lora_alhpa: 4}", "no setting 'lora_alhpa'. Did you mean 'lora_alpha'?"),
         ("--model.overrides={hidden_size: wide}", "hidden_size"),
-        ("--data.path=", "lit-cp fit: "),
+        ("--data.path=", "is empty"),
     ],
 )
 def test_a_bad_value_gets_one_line(tmp_path, monkeypatch, capsys, argument, words):
@@ -120,6 +121,11 @@ def test_a_bad_value_gets_one_line(tmp_path, monkeypatch, capsys, argument, word
     status = call("fit", *SMALL, argument)[1]
     (line,) = (capsys.readouterr().err if status == 2 else status).splitlines()
     assert words in line and not any(tmp_path.iterdir()) and not dist.is_initialized()
+
+
+def test_a_decay_that_is_longer_than_the_run_is_named_and_allowed():
+    with pytest.warns(UserWarning, match="decay_fraction=1.5 is above 1"):
+        assert CausalLM(decay_fraction=1.5).decay_fraction == 1.5
 
 
 def test_an_adapter_that_peft_refuses_gets_one_line_on_every_rank():
