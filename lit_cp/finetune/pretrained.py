@@ -26,6 +26,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 from lit_cp.models.hf import private
 from lit_cp.models.hf.dequantise import quantisation
 from lit_cp.models.hf.hub import once_a_node
+from lit_cp.models.hf.loading import lacking_weights
 from lit_cp.models.weights import fill_whole
 
 if TYPE_CHECKING:
@@ -156,9 +157,14 @@ def _whole_model(name: str | None, config: PreTrainedConfig, trust_remote_code: 
         return model
     commit = private.commit_of(config)
     once_a_node(name, f"weights at {commit}", partial(private.weight_paths, name, config))
-    return AutoModelForCausalLM.from_pretrained(
-        name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code, revision=commit
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code, revision=commit,
+        output_loading_info=True,
+    )  # fmt: skip
+    if missing := [key for key, _ in model.named_parameters() if key in report["missing_keys"]]:
+        raise lacking_weights(name, missing, sorted(report["unexpected_keys"]))  # transformers left them random
+    private.set_commit(model.config, commit)
+    return model
 
 
 def add_lora(model: PreTrainedModel, lora: Mapping[str, object] | None) -> PreTrainedModel:

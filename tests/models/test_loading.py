@@ -1,5 +1,6 @@
 """A model that is read in shards has the weights that from_pretrained gives it, or every rank says why not."""
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.data import DataLoader
 
 from lit_cp.models import shards
+from lit_cp.models.hf.describe import describe
 from lit_cp.models.weights import fill_whole
 from lit_cp.transforms import fsdp
 from tests import ranks
@@ -32,6 +34,7 @@ from tests.models.loaded import (
 )
 from tests.training import TINY, Module, assert_same_weights, fit, one_process, samples, trainer, weights
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1, "topk_group": 1}
 FUSED = {"hrm_text": {"num_key_value_heads": 4}, "sarvam_moe": ROUTED, "param2moe": ROUTED, "ergo": {}}
 TWO_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -165,6 +168,12 @@ def without(key):
     return partial(rewrite, change=lambda stored: stored.pop(key))
 
 
+def test_a_model_that_is_loaded_whole_has_no_random_weight_either(tmp_path):
+    without("model.norm.weight")(save(tmp_path))
+    with pytest.raises(ValueError, match=r"no weights for model\.norm\.weight"):
+        named(tmp_path, in_shards=False)
+
+
 def cut_short(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -206,10 +215,14 @@ def test_experts_under_tensor_parallelism_replication_and_offload(tmp_path):
         assert_same_weights(found, expected)
 
 
+def test_the_census_builds_lfm2_with_the_convolutions_that_its_published_models_have():
+    model = runpy.run_path(str(SCRIPTS / "census_families.py"))["build"]("lfm2")
+    assert {mixer.kind for mixer in describe(model).mixers} == {"attention", "convolution"}
+
+
 @pytest.mark.slow
 def test_the_census_loads_and_exports_and_fails_on_an_unexpected_exception():
-    script = Path(__file__).parents[2] / "scripts" / "census.py"
     arguments = ["lfm2", "param2moe", "gpt2", "--part=loading", "--ranks=2", "--option=tensor_parallel_size=2"]
-    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, SCRIPTS / "census.py", *arguments], capture_output=True, text=True)
     assert "| equal | 2 | lfm2, param2moe |" in done.stdout, done.stderr
     assert "| RAISES | 1 | gpt2 |" in done.stdout and done.returncode == 1  # it has no tensor plan

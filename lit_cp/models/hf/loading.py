@@ -118,17 +118,21 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     parameters = [keys for keys in lacking if isinstance(tensors[keys[0]], nn.Parameter)]
     tables = private.unsaved_tables(twin)
     if missing := [keys[0] for keys in parameters if without_wrappers(keys[0]) not in tables]:
-        unmatched = f" It has {listed(left_over)} left over." if left_over else ""
-        raise ValueError(
-            f"{name} has no weights for {listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
-            "config and its overrides. To train a new layer, give it real values before set-up."
-        )
+        raise lacking_weights(name, missing, left_over)
     if lacking:
         defaults = listed(keys[0] for keys in lacking)
         notes.append(f"{name} is missing {defaults}, or has another shape, so the model's defaults are used.")
     if left_over:
         notes.append(f"{name} has weights left over, which {type(twin).__name__} does not use: {listed(left_over)}.")
     return Reading(sources, [key for keys in parameters for key in keys], notes, private.commit_of(model.config))
+
+
+def lacking_weights(name: str, missing: Collection[str], left_over: Collection[str]) -> ValueError:
+    unmatched = f" It has {listed(left_over)} left over." if left_over else ""
+    return ValueError(
+        f"{name} has no weights for {listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
+        "config and its overrides. To train a new layer, give it real values before set-up."
+    )
 
 
 def _weight_paths(name: str, config: PreTrainedConfig) -> list[str]:
