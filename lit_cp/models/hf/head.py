@@ -109,12 +109,17 @@ class ShardedHead:
 
     def _log_probs(self, call: _Pass, targets: Tensor, summed: bool) -> tuple[Tensor, Tensor, int]:
         """This rank's labelled rows, their log-probabilities or the sum, and the whole batch's number of labels."""
-        rows, mine, count = call.packing.labelled(targets, getattr(self._head.module, "out_features", None))
+        rows, mine, count = call.packing.labelled(targets, self._vocabulary())
         hidden = call.local.last_hidden_state.index_select(1, rows)
         if (fused := self._fused_loss(call, hidden)) is not None:
             return rows, fused(hidden[0], mine, summed), count
         values = self._in_tiles(call, hidden, mine)
         return rows, values.sum() if summed else values, count
+
+    def _vocabulary(self) -> int | None:
+        """From the weight, since peft swaps in_features and out_features in its copy of a tied head."""
+        head = self._head.module
+        return head.weight.shape[0] if hasattr(head, "out_features") and hasattr(head, "weight") else None
 
     def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor) -> Tensor:
         def of_tile(tile: Tensor, which: slice) -> Tensor:
