@@ -20,6 +20,7 @@ def main(arguments: list[str]) -> None:
     from lit_cp.models.hf.check import find_fusion_fault, prove
     from lit_cp.models.hf.check_tensor import find_tensor_faults
     from lit_cp.models.hf.describe import describe
+    from lit_cp.models.hf.private import has_lora_variant
     from lit_cp.plan.degrees import require_size
 
     require_size("--tensor-parallel-size", options.tensor_parallel_size, auto=False)
@@ -28,16 +29,19 @@ def main(arguments: list[str]) -> None:
     model = add_lora(empty_model(config, trusted), chosen.get("lora"))
     adapted = ", with LoRA" if "lora" in chosen else ""
     print(f"{chosen['name']}: {type(model).__name__}, model type {config.model_type}{adapted}")
-    proof = prove(model)
-    print(textwrap.indent(str(describe(model).without([claim for claim, _ in proof.doubted])), "  "))
+    proof, anatomy = prove(model), describe(model)
+    print(textwrap.indent(str(anatomy.without([claim for claim, _ in proof.doubted])), "  "))
     if proof.fault:
         print(f"context parallelism: refused, since {proof.fault}")
         sys.exit(1)
     print("context parallelism: exact")
-    for claim, fault in proof.doubted:
-        print(f"  without its {claim}: otherwise {fault}")
+    for claim, effect in proof.doubted:
+        print(f"  without its {claim}: otherwise {effect}")
     faults = find_tensor_faults(model, options.tensor_parallel_size)
     verdict = "exact" if None in faults.values() else "no layer can be sharded, so use tensor_parallel_size=1"
+    sharded = [region for region in anatomy.regions if faults.get(region.kind, "") is None]
+    if any(has_lora_variant(region.child(name)) for region in sharded for name in region.styles):
+        verdict, faults = "refused, since only plain LoRA is exact under it", {}
     print(f"tensor parallelism over {options.tensor_parallel_size} ranks: {verdict}")
     for kind, fault in sorted(faults.items()):
         print(f"  {kind}: {'sharded' if fault is None else f'left whole, since {fault}'}")

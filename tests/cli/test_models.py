@@ -46,6 +46,12 @@ def test_the_lora_recipe_is_checked_and_trains_on_a_mixture_of_experts(tmp_path)
     assert last < first
 
 
+def test_the_check_says_that_dora_needs_a_tensor_size_of_one(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: {lora: {use_dora: true}}")
+    printed, status = call("check", save(tmp_path), f"--config={tmp_path}/a.yaml", "--no-fuse")
+    assert status == 0 and "context parallelism: exact" in printed and "over 2 ranks: refused" in printed
+
+
 def test_the_check_sees_a_configs_overrides(tmp_path):
     transformers.OPTConfig().save_pretrained(tmp_path)
     (tmp_path / "a.yaml").write_text(f"model: {{name: {tmp_path}, overrides: {{layerdrop: 1e-1}}}}")

@@ -27,9 +27,11 @@ KINDS = {
 RARER = {
     "pissa": ({}, {"init_lora_weights": "pissa"}),
     "a mixture in tensor slices": (EXPERTS, {"target_modules": "all-linear"}),
+    "a weight of a tensor region": ({}, {"target_parameters": ["k_proj.weight"]}),
     "replicated layers": ({}, {"layer_replication": [[1, 2], [0, 1]]}),
 }
 STRATEGIES = {
+    "a weight of a tensor region": {"tensor_parallel_size": 2},
     "all of a mixture": {"activation_checkpointing": True},
     "a mixture in tensor slices": {"tensor_parallel_size": 2, "activation_checkpointing": "keep_attention"},
 }

@@ -65,6 +65,8 @@ def test_pefts_wrappers_are_all_known():
     inner = model.get_base_model()
     assert set(tiny().state_dict()) <= set(map(private.without_wrappers, inner.state_dict()))
     assert private.lora_variant(inner.model.layers[0].mlp.up_proj, "default") == "DoraLinearVariant"
+    assert private.has_lora_variant(inner.model.layers[0].mlp.up_proj)
+    assert not any(map(private.has_lora_variant, with_lora(tiny()).modules()))
 
 
 def test_only_the_wrapper_of_a_parameter_is_taken_for_one():

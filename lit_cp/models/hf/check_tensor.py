@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, relative_error
 from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.private import adapts_a_parameter
 from lit_cp.models.hf.stand_in import quietly, stand_in
 from lit_cp.transforms.modules import likeness
 from lit_cp.transforms.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, local_columns, obstacle
@@ -25,6 +26,9 @@ def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
         # Layers of one kind may still differ, as when only some have attention sinks or a sparse activation.
         for region in {(region.kind, likeness(region.module)): region for region in describe(copy).regions}.values():
             faults[region.kind] = faults.get(region.kind) or obstacle(region, ranks) or _fault(copy, region, ranks)
+        for region in describe(model).regions:  # the stand-in has no such adapters
+            if adapted := [name for name in region.styles if adapts_a_parameter(region.child(name))]:
+                faults[region.kind] = f"LoRA is on the weight of {adapted[0]}; list it in target_modules instead"
         return faults
 
 

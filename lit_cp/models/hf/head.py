@@ -118,8 +118,8 @@ class ShardedHead:
 
     def _vocabulary(self) -> int | None:
         """From the weight, since peft swaps in_features and out_features in its copy of a tied head."""
-        head = self._head.module
-        return head.weight.shape[0] if hasattr(head, "out_features") and hasattr(head, "weight") else None
+        weight = getattr(self._head.module, "weight", None)
+        return weight.shape[0] if isinstance(weight, Tensor) and hasattr(self._head.module, "out_features") else None
 
     def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor) -> Tensor:
         def of_tile(tile: Tensor, which: slice) -> Tensor:

@@ -180,5 +180,9 @@ def lora_variant(layer: "LoraLayer", adapter: str) -> str | None:
     return type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
 
 
+def has_lora_variant(module: nn.Module) -> bool:
+    return bool(getattr(module, "lora_variant", None))
+
+
 def start_lora_variant(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
     layer.lora_variant[adapter].init(layer, adapter_name=adapter, config=config)
