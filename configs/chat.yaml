@@ -8,7 +8,3 @@ data:
 trainer:
   default_root_dir: runs/chat
   accumulate_grad_batches: 4
-  strategy:
-    class_path: lit_cp.ContextParallelStrategy
-    init_args:
-      activation_checkpointing: true

@@ -9,7 +9,3 @@ data:
 trainer:
   default_root_dir: runs/dpo
   accumulate_grad_batches: 16
-  strategy:
-    class_path: lit_cp.ContextParallelStrategy
-    init_args:
-      activation_checkpointing: true

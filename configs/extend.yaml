@@ -14,7 +14,3 @@ data:
   seq_len: 32768
 trainer:
   default_root_dir: runs/extend
-  strategy:
-    class_path: lit_cp.ContextParallelStrategy
-    init_args:
-      activation_checkpointing: true

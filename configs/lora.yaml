@@ -10,7 +10,3 @@ data:
   seq_len: 8192
 trainer:
   default_root_dir: runs/lora
-  strategy:
-    class_path: lit_cp.ContextParallelStrategy
-    init_args:
-      activation_checkpointing: auto

@@ -44,6 +44,11 @@ def wait_for(x: Tensor) -> None:
         x.wait()
 
 
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pack and unpack hooks that are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def without_storage(shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None) -> Tensor:
     """A tensor that has a shape and no values. It works with real tensors, and with those made `like` it."""
     from torch._subclasses import FakeTensorMode

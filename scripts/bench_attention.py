@@ -1,7 +1,7 @@
 """Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
 
-Efficiency is one process's time ÷ ranks ÷ the contestant's time. The contestants take turns, in a new order every
-round. Other load only ever adds time, so the best of many rounds shows the code, and the median the machine as well.
+Efficiency is the control's median time ÷ the contestant's. In the control each rank does its share of the work and
+sends nothing, so it suffers the machine's noise as they do. They take turns, in a new order every round.
 On CPUs the bytes are those that crossed the loopback device.
 
     python scripts/bench_attention.py --links plain slow --chart docs/attention.png
@@ -21,16 +21,16 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from common import print_table, seconds, spawn
-from peers import Workload, deepspeed_ulysses, no_exchange, one_process, ours, torch_ring
+from peers import Workload, deepspeed_ulysses, no_exchange, ours, torch_ring
 
 import lit_cp
 
 DOCUMENTS = (3100, 420, 77, 1900, 640, 1, 1200, 854)
-CONTESTANTS = ("lit_cp ring", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses", "no exchange")
+CONTESTANTS = ("lit_cp ring", "lit_cp auto", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses")
 LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
 SLOW_LINK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
 
-Results = dict[str, dict[str, dict[str, float]]]  # workload -> contestant -> "best", "median" and "MB"
+Results = dict[str, dict[str, dict[str, float]]]  # workload -> contestant -> "efficiency" and "MB"
 
 
 def workloads(tokens: int) -> list[Workload]:
@@ -50,32 +50,27 @@ def loopback_bytes() -> int:
 
 def measure(tokens: int, rows: list[int], rounds: int, device_type: str) -> Results:
     device, ranks, results = torch.device(device_type), dist.get_world_size(), {}
-    groups = [lit_cp.ContextParallelGroup(ulysses_size=size) for size in (1, ranks)]
     for work in (workloads(tokens)[row - 1] for row in rows):
+        heads = work.heads, work.kv_heads
+        groups = [lit_cp.ContextParallelGroup(ulysses_size=size, heads=heads) for size in (1, "auto", ranks)]
         built = [
             *(ours(work, device, group) for group in groups),
             torch_ring(work, device),
             deepspeed_ulysses(work, device),
-            no_exchange(work, device),
         ]
-        passes = {"alone": one_process(work, device)} | {name: run for name, run in zip(CONTESTANTS, built) if run}
+        control, share = no_exchange(work, device)
+        passes = {"control": control} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
-        for seed in range(rounds * (1 if len(work.documents) == 1 and work.window is None else 2)):
+        for seed in range(rounds * (1 if work.is_plain else 2)):
             for name, run in random.Random(seed).sample(list(passes.items()), len(passes)):
                 dist.barrier()
                 before = loopback_bytes()
                 dist.barrier()
-                idle = name == "alone" and dist.get_rank() > 0
-                times[name].append(seconds(lambda: (idle or run(), dist.barrier()), device))  # noqa: B023
+                times[name].append(seconds(lambda: (run(), dist.barrier()), device))  # noqa: B023
                 moved[name].append((loopback_bytes() - before) / 1e6)
-        alone = times.pop("alone")
+        allowed = share * median(times.pop("control"))
         results[work.name] = {
-            name: {
-                "best": min(alone) / ranks / min(taken),
-                "median": median(alone) / ranks / median(taken),
-                "MB": median(moved[name]),
-            }
-            for name, taken in times.items()
+            name: {"efficiency": allowed / median(taken), "MB": median(moved[name])} for name, taken in times.items()
         }
     return results
 
@@ -105,19 +100,23 @@ def on_slow_link(options: argparse.Namespace) -> Results:
 def draw(by_link: dict[str, Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.5 * len(by_link), 4.2), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(by_link), 4.8), layout="constrained")
     for axes, (link, results) in zip(figure.subplots(1, len(by_link), sharey=True, squeeze=False)[0], by_link.items()):
-        for slot, (name, colour) in enumerate(zip(CONTESTANTS, ("#0b5cad", "#6db3f2", "#777777", "#bbbbbb"))):
+        for slot, (name, colour) in enumerate(
+            zip(CONTESTANTS, ("#0b5cad", "#2f8be0", "#9ccdf7", "#777777", "#bbbbbb"))
+        ):
             found = {
-                row + 0.21 * slot: cells[name]["best"] for row, cells in enumerate(results.values()) if name in cells
+                row + 0.17 * slot: cells[name]["efficiency"]
+                for row, cells in enumerate(results.values())
+                if name in cells
             }
             axes.bar_label(
-                axes.barh(list(found), list(found.values()), 0.2, color=colour, label=name), fmt="%.2f", padding=2
+                axes.barh(list(found), list(found.values()), 0.16, color=colour, label=name), fmt="%.2f", padding=2
             )
-        axes.set_yticks([row + 0.315 for row in range(len(results))], list(results))
-        axes.set(title=LINKS[link], xlabel="efficiency (1 is a free, perfect split)", xlim=(0, 1.25))
+        axes.set_yticks([row + 0.34 for row in range(len(results))], list(results))
+        axes.set(title=LINKS[link], xlabel="efficiency (1 is the same work with nothing sent)", xlim=(0, 1.25))
         axes.set_ylim(len(results) - 0.15, -0.2)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -143,16 +142,14 @@ def main() -> None:
         for link in options.links
     }
 
-    def cell(work: str, name: str, statistic: str) -> str:
+    def cell(work: str, name: str) -> str:
         found = [results[work][name] for results in by_link.values() if name in results[work]]
-        moved = f", {found[0]['MB']:.1f} MB" if found and options.device == "cpu" and statistic == "best" else ""
-        return " / ".join(f"{figures[statistic]:.2f}" for figures in found) + moved or "-"
+        moved = f", {found[0]['MB']:.1f} MB" if found and options.device == "cpu" else ""
+        return " / ".join(f"{figures['efficiency']:.2f}" for figures in found) + moved or "-"
 
-    names = list(by_link[options.links[0]])
-    for statistic in ("best", "median"):
-        print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}, from the {statistic} times\n")
-        table = ([work, *(cell(work, name, statistic) for name in CONTESTANTS)] for work in names)
-        print_table(["Workload", *CONTESTANTS], table)
+    print(f"Efficiency on {' / '.join(LINKS[link] for link in by_link)}\n")
+    table = ([work, *(cell(work, name) for name in CONTESTANTS)] for work in by_link[options.links[0]])
+    print_table(["Workload", *CONTESTANTS], table)
     if options.json:
         options.json.write_text(json.dumps(by_link))
     if options.chart:

@@ -11,6 +11,7 @@ Prints the tables in docs/models.md, and fails on a wrong value or an unexpected
 """
 
 import argparse
+import re
 import sys
 import tempfile
 import warnings
@@ -33,6 +34,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.hf.check import brief, find_fault
 from lit_cp.models.parallelize import parallelize
+from lit_cp.transforms import fusion
 from lit_cp.transforms.mesh import Mesh, build_mesh
 from lit_cp.transforms.options import Options
 
@@ -70,17 +72,22 @@ def verdict(family: str, meshes: list[tuple[Mesh, Options]]) -> str:
         return f"not built: {brief(error)}"
     if fault := find_fault(model):
         return f"refused: {fault}"
-    if not is_exact(family, expected, *meshes[0]):
-        return "SILENTLY WRONG: under context parallelism"
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
+    outcome = "exact"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if not is_exact(family, expected, *meshes[0]):
+            return "SILENTLY WRONG: under context parallelism"
+        try:
             if not is_exact(family, expected, *meshes[1]):
                 return "SILENTLY WRONG: under tensor parallelism"
-    except ValueError as error:
-        if "no tp_plan" not in str(error):
-            raise
-        return "exact, no tensor plan"
-    return "exact, tensor plan in part" if any("ensor" in str(w.message) for w in caught) else "exact"
+        except ValueError as error:
+            if "no tp_plan" not in str(error):
+                raise
+            outcome = "exact, no tensor plan"
+    said = [str(warning.message) for warning in caught]
+    if any(re.search("Tensor parallelism leaves|tp_plan shards no layer", message) for message in said):
+        outcome = "exact, tensor plan in part"
+    slower = next((message for message in said if re.search("without fusion|not fused|without its", message)), None)
+    return outcome if slower is None else f"{outcome}, on a slower path: {slower}"
 
 
 def take_census(families: list[str], judge: Callable[[str], str]) -> dict[str, str]:
@@ -100,9 +107,10 @@ def take_census(families: list[str], judge: Callable[[str], str]) -> dict[str, s
     return verdicts
 
 
-def gradient_census(families: list[str], extra: Mapping[str, Any]) -> dict[str, str]:
+def gradient_census(families: list[str], extra: Mapping[str, Any], backend: str) -> dict[str, str]:
     """`extra` holds further fields of `Options`, for both meshes."""
     settings = [{"ulysses_size": 1, "tile_size": 16}, {"tensor_parallel_size": 2, "activation_checkpointing": True}]
+    fusion.BACKEND = backend
     choices = [Options(**{**each, **extra}) for each in settings]
     meshes = [(build_mesh(options, torch.device("cpu"), 2, timedelta(minutes=2)), options) for options in choices]
     return take_census(families, partial(verdict, meshes=meshes))
@@ -135,6 +143,7 @@ def main() -> None:
     add("--part", choices=["loading", "gradients"], help="by default, both")
     add("--ranks", type=int, action="append", metavar="N", help="for loading; by default 2, then 3")
     add("--option", type=option, action="append", default=[], metavar="NAME=VALUE", help="an argument of the strategy")
+    add("--backend", default=fusion.BACKEND, help="torch.compile's, with fuse=true; eager only traces, and is quick")
     given = parser.parse_args()
     extra, failed = dict(given.option), False
     if given.part != "gradients":
@@ -143,7 +152,7 @@ def main() -> None:
                 verdicts = spawn(ranks, loading_census, given.families, extra, Path(folder))
                 failed |= report(f"Loading on {ranks} ranks", verdicts)
     if given.part != "loading":
-        failed |= report("Gradients", spawn(2, gradient_census, given.families, extra))
+        failed |= report("Gradients", spawn(2, gradient_census, given.families, extra, given.backend))
     sys.exit(failed)
 
 

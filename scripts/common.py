@@ -7,11 +7,14 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def spawn(ranks: int, fn: Callable[..., Any], *args: Any, backend: str = "gloo") -> Any:
@@ -36,6 +39,28 @@ def _rank_main(rank: int, ranks: int, folder: str, backend: str, fn: Callable[..
         Path(folder, "result").write_bytes(pickle.dumps(result))
     dist.barrier()
     dist.destroy_process_group()
+
+
+def playing_one_rank() -> AbstractContextManager[object]:
+    """For torch's fake process group. The other ranks answer as this one does, so what arrives is finite."""
+
+    def all_to_all(output: Tensor, sent: Tensor, *sizes: Any, **options: Any) -> Any:
+        count = min(output.numel(), sent.numel())
+        output.view(-1)[:count].copy_(sent.view(-1)[:count])
+        output.view(-1)[count:].zero_()
+        return mock.Mock(wait=bool)
+
+    def send_and_receive(ops: list[dist.P2POp]) -> list[Any]:
+        sent = [op.tensor for op in ops if op.op is dist.isend]
+        arriving = (op.tensor for op in ops if op.op is dist.irecv)
+        return [all_to_all(inbox, sent.pop() if sent else inbox[:0]) for inbox in arriving]
+
+    def gather(values: list[Any], value: Any, group: Any = None) -> None:
+        values[:] = [value] * len(values)
+
+    return mock.patch.multiple(
+        dist, all_to_all_single=all_to_all, batch_isend_irecv=send_and_receive, all_gather_object=gather
+    )
 
 
 def seconds(fn: Callable[[], object], device: torch.device) -> float:

@@ -5,6 +5,7 @@ The peers call the same fused kernels as lit_cp. On one causal document they do 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
@@ -26,10 +27,15 @@ class Workload:
     documents: tuple[int, ...]
     window: int | None = None
     head_dim: int = 64
+    softcap: float | None = None
 
     @property
     def bounds(self) -> list[int]:
         return list(accumulate(self.documents, initial=0))
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.documents) == 1 and self.window is None and self.softcap is None
 
     def tensors(self, tokens: int, device: torch.device) -> list[Tensor]:
         """q, k, v and the output's gradient."""
@@ -44,38 +50,40 @@ def _pass(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Pass:
 
 
 def ours(work: Workload, device: torch.device, group: lit_cp.ContextParallelGroup) -> Pass:
-    layout = group.layout(work.bounds[-1], cu_seqlens=work.bounds)
-    return _pass(
-        lambda *qkv: lit_cp.attention(*qkv, layout, window=work.window), work.tensors(layout.local_tokens, device)
-    )
+    layout = group.layout(work.bounds[-1], cu_seqlens=work.bounds, window=work.window)
+    attend = partial(lit_cp.attention, layout=layout, softcap=work.softcap)
+    return _pass(attend, work.tensors(layout.local_tokens, device))
 
 
 def whole_attention(work: Workload) -> Callable[..., Tensor]:
     """On one device: SDPA where it applies, and lit_cp's own kernel calls for documents and windows."""
-    if len(work.documents) == 1 and work.window is None:
+    if work.is_plain:
         sdpa = torch.nn.functional.scaled_dot_product_attention
         return lambda *qkv: sdpa(*(x.transpose(1, 2) for x in qkv), is_causal=True, enable_gqa=True).transpose(1, 2)
     layout = lit_cp.ContextParallelGroup.alone().layout(work.bounds[-1], cu_seqlens=work.bounds)
-    return lambda *qkv: lit_cp.attention(*qkv, layout, window=work.window)
+    return lambda *qkv: lit_cp.attention(*qkv, layout, window=work.window, softcap=work.softcap)
 
 
 def one_process(work: Workload, device: torch.device) -> Pass:
     return _pass(whole_attention(work), work.tensors(work.bounds[-1], device))
 
 
-def no_exchange(work: Workload, device: torch.device) -> Pass | None:
-    """The control: every rank works alone on its share of the heads. It shows what the machine allows."""
-    ranks = dist.get_world_size()
+def no_exchange(work: Workload, device: torch.device) -> tuple[Pass, float]:
+    """The control, and the part of its time that counts. It shows what the machine allows.
+
+    Every rank works alone, with lit_cp's kernel calls, on its share of the heads. If they do not divide, it takes all.
+    """
+    ranks, alone = dist.get_world_size(), lit_cp.ContextParallelGroup.alone()
     if work.kv_heads % ranks:
-        return None
-    return one_process(replace(work, heads=work.heads // ranks, kv_heads=work.kv_heads // ranks), device)
+        return ours(work, device, alone), 1 / ranks
+    return ours(replace(work, heads=work.heads // ranks, kv_heads=work.kv_heads // ranks), device, alone), 1
 
 
 def torch_ring(work: Workload, device: torch.device) -> Pass | None:
     """torch's load-balanced ring loop."""
     from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
-    if len(work.documents) > 1 or work.window is not None:
+    if not work.is_plain:
         return None
     ring._cp_options.enable_load_balance, ring._cp_options.rotate_method = True, ring._RotateMethod.ALL_TO_ALL
     q, k, v, dout = (x.transpose(1, 2) for x in work.tensors(work.bounds[-1] // dist.get_world_size(), device))

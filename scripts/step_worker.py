@@ -9,13 +9,12 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from bench_planning import long_tailed
-from common import peak_bytes, seconds, spawn
+from common import peak_bytes, playing_one_rank, seconds, spawn
 from lightning.fabric.utilities.throughput import get_available_flops
 from peers import Workload as AttentionWork
 from peers import whole_attention
@@ -152,14 +151,6 @@ def measure(contestant: str, work: Workload, device: torch.device, steps: int) -
     return {name: values[2:] for name, values in found.items()}  # the first two compile, and make AdamW's state
 
 
-def copy_instead(output: Tensor, sent: Tensor, *sizes: Any, **options: Any) -> Any:
-    """An exchange with ranks that do not exist. It leaves finite values that depend on what was sent."""
-    count = min(output.numel(), sent.numel())
-    output.view(-1)[:count].copy_(sent.view(-1)[:count])
-    output.view(-1)[count:].zero_()
-    return mock.Mock(wait=bool)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contestant", choices=["peer", "lit_cp", "fused"])
@@ -175,7 +166,7 @@ def main() -> None:
         found = spawn(work.ranks, measure, given.contestant, work, device, given.steps)
     else:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=work.ranks)
-        with mock.patch.object(dist, "all_to_all_single", copy_instead):
+        with playing_one_rank():
             found = measure(given.contestant, work, device, given.steps)
     print(json.dumps(found))
 

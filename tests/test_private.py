@@ -34,6 +34,9 @@ def test_tensors():
     empty = private.without_storage((2**40,), torch.float32)
     assert private.has_no_storage(empty + private.without_storage((1,), torch.float32, empty))
     assert not private.has_no_storage(x)
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(print, repr):
+        assert private.saved_tensor_hooks() == (print, repr)
     private.set_element(nested := {}, ("a", 0, "b"), 1)
     assert nested == {"a": [{"b": 1}]}
 

@@ -15,6 +15,7 @@ from lit_cp.finetune.metrics import MetricsFile
 from lit_cp.finetune.module import CausalLM
 from lit_cp.plan.degrees import require_size
 from lit_cp.strategy import private
+from lit_cp.strategy.base import tasks_with_own_gpu
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
@@ -107,6 +108,8 @@ class FitCLI(LightningCLI):
             trainer.accelerator = "cuda" if on_gpu else "cpu"
         if trainer.devices == "auto" and (tasks or not on_gpu):
             trainer.devices = int(tasks or 2)
+        if on_gpu and trainer.devices == tasks_with_own_gpu():
+            trainer.devices = 1  # Lightning counts the GPUs that it sees; the strategy counts the tasks
         if trainer.precision is None:
             trainer.precision = "bf16-mixed" if on_gpu else "32-true"
         if trainer.max_epochs is None:

@@ -41,19 +41,20 @@ class HeadExchange:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         results = []
 
-        def attend(stage: Stage) -> Sequence[Tensor]:
+        def attend(stage: Stage, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
             stage_sinks = None if sinks is None else sinks[stage.q.start : stage.q.stop]
             q, k, v = self._mine(qkv, stage.q, stage.kv)
             results.append(self._ring_for(stage).forward(q, k, v, stage_sinks))
             return results[-1][:1]
 
-        self._pipeline([q, k, v], qkv, attend, [out], fp8=self.ring.fp8)
+        self._pipeline(
+            [q, k, v], lambda stage: self._mine(qkv, stage.q, stage.arriving), attend, [out], fp8=self.ring.fp8
+        )
         return out, Saved(*qkv, *(_side_by_side(parts) for parts in zip(*results)))
 
     def backward(
         self, dout: Tensor, saved: Saved, sinks: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        dout_by_head = saved.out.new_empty(saved.out.shape)
         dq = dout.new_empty(len(dout), self.heads, saved.q.shape[2])
         # A KV head that several ranks share gets a gradient from each.
         is_shared = sum(len(share.kv) for share in self._shares) > self.kv_heads
@@ -64,35 +65,39 @@ class HeadExchange:
         )
         unfinished: list[Tensor] = []  # dK and dV of a head that the next stage uses too
 
-        def attend(stage: Stage) -> Sequence[Tensor]:
+        dsinks = None if sinks is None else sinks.new_zeros(sinks.shape)
+
+        def room(stage: Stage) -> Sequence[Tensor]:
+            return [dout.new_empty(self.tokens, len(stage.q), dout.shape[2])]
+
+        def attend(stage: Stage, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
+            out, lse = (self._mine([x], stage.q)[0] for x in (saved.out, saved.lse))
             q, k, v = self._mine(saved[:3], stage.q, stage.kv)
-            dout, out, lse = (self._mine([x], stage.q)[0] for x in (dout_by_head, saved.out, saved.lse))
-            dq, *dkv = self._ring_for(stage).backward(dout, Saved(q, k, v, out, lse))
-            if unfinished:
-                dkv = [total.to(wide).add_(part) for total, part in zip(unfinished, dkv)]
+            mine, heads = Saved(q, k, v, out, lse), slice(stage.q.start, stage.q.stop)
+            if sinks is not None and dsinks is not None:
+                dsinks[heads] = sink_gradient(sinks[heads], arrived[0], mine)
+            dq, *dkv = self._ring_for(stage).backward(arrived[0], mine)
+            for index in range(len(unfinished)):  # one at a time, so that each narrow copy is freed at once
+                dkv[index] = unfinished.pop(0).to(wide).add_(dkv[index])
             unfinished[:] = [] if stage.finished == stage.kv else dkv
             return dq, *(x[:, : len(stage.finished)] for x in dkv)
 
-        self._pipeline([dout], [dout_by_head], attend, [dq, dk, dv], summed=(1, 2) if is_shared else ())
-        dsinks = None
-        if sinks is not None:
-            mine = slice(self._share.q.start, self._share.q.stop)
-            dsinks = sinks.new_zeros(sinks.shape)
-            dsinks[mine] = sink_gradient(sinks[mine], dout_by_head, saved)
+        self._pipeline([dout], room, attend, [dq, dk, dv], summed=(1, 2) if is_shared else ())
         return dq, dk, dv, dsinks
 
     def _pipeline(
         self,
         inputs: Sequence[Tensor],
-        inputs_by_head: Sequence[Tensor],
-        attend: Callable[[Stage], Sequence[Tensor]],
+        room: Callable[[Stage], Sequence[Tensor]],
+        attend: Callable[[Stage, Sequence[Tensor]], Sequence[Tensor]],
         outputs: Sequence[Tensor],
         fp8: bool = False,
         summed: Container[int] = (),
     ) -> None:
         """While a stage attends, the next one's inputs arrive and the last one's outputs leave.
 
-        `attend` returns its stage's outputs by head. They overwrite `outputs`, or add to those that `summed` numbers.
+        A stage's inputs arrive in its `room`, which `attend` is given. It returns the stage's outputs by head. They
+        overwrite `outputs`, or add to those that `summed` numbers.
         """
 
         def start(sends: ByPeer, targets: ByPeer, summed: Container[int] = ()) -> Callable[[], None]:
@@ -103,17 +108,19 @@ class HeadExchange:
                 (target.add_ if index in summed else target.copy_)(x)
             return lambda: exchange.wait_into(targets, summed)
 
-        def fetch(by_rank: Sequence[Stage]) -> Callable[[], None]:
+        def fetch(by_rank: Sequence[Stage]) -> tuple[Sequence[Tensor], Callable[[], None]]:
             sends = self._by_peer(_heads(inputs, stage.q, stage.arriving) for stage in by_rank)
-            mine = by_rank[self._index]
-            return start(sends, self._split_tokens(self._mine(inputs_by_head, mine.q, mine.arriving)))
+            targets = room(by_rank[self._index])
+            return targets, start(sends, self._split_tokens(targets))
 
         stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, self._keeps_groups_whole)
-        arrive, leave = fetch(stages[0]), lambda: None
+        (arriving, arrive), leave = fetch(stages[0]), lambda: None
         for index, by_rank in enumerate(stages):
             arrive()
-            arrive = fetch(stages[index + 1]) if index + 1 < len(stages) else lambda: None
-            sends = self._split_tokens(attend(by_rank[self._index]))
+            arrived = arriving
+            arriving, arrive = fetch(stages[index + 1]) if index + 1 < len(stages) else ((), lambda: None)
+            sends = self._split_tokens(attend(by_rank[self._index], arrived))
+            del arrived
             leave()
             leave = start(sends, self._by_peer(_heads(outputs, stage.q, stage.finished) for stage in by_rank), summed)
             del sends

@@ -16,7 +16,7 @@ from lit_cp.context.head_exchange import HeadExchange, empty_by_head
 from lit_cp.context.kept import Results, kept_or_computed
 from lit_cp.context.kernels import kernels_for
 from lit_cp.context.layout import layout_facts, mask_of
-from lit_cp.context.ring import Ring, Saved, sink_gradient
+from lit_cp.context.ring import Ring, Saved, rows_a_step, sink_gradient
 from lit_cp.kernels.base import Kind, Softmax, accumulation_dtype
 from lit_cp.plan.heads import shares
 from lit_cp.plan.mask import Mask
@@ -99,7 +99,7 @@ def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
     softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
     kind = Kind(q.device, q.dtype, q.shape[2], v.shape[2], settings.softcap is not None, settings.dropout_p > 0)
     kernels = kernels_for(group, kind)
-    my_plan = plan(dealt_by, mask, group.size // stride, group.rank // stride)
+    my_plan = plan(dealt_by, mask, group.size // stride, group.rank // stride, rows_a_step(q.device.type))
     return Ring(group.posts(stride)[0], group.size, group.rank, stride, my_plan, kernels, softmax, group.fp8)
 
 

@@ -14,6 +14,11 @@ from lit_cp.kernels.totals import Merge, Sum
 from lit_cp.plan.schedule import Call, Plan, Step
 
 
+def rows_a_step(device_type: str) -> int:
+    """A rank with more tokens than this sends them in several steps, so that the buffers stay small."""
+    return 65536 if device_type == "cuda" else 4096
+
+
 class Saved(NamedTuple):
     """All that backward needs. `[tokens, heads, head_dim]`, and `[tokens, heads]` for lse."""
 
@@ -53,8 +58,9 @@ class Ring:
 
         attend(self.plan.before, 0, k, v)
         attend(self.plan.after, -1, k, v)
-        for step, their_kv in fetched:
-            attend(step.calls, step.distance, *their_kv)
+        for phase in range(1, len(self.plan.steps) + 1):
+            step, their_kv = next(fetched)
+            attend(step.calls, phase, *their_kv)
         out, lse = merged.result()
         return out.to(q.dtype), lse
 
@@ -80,9 +86,10 @@ class Ring:
 
         attend(self.plan.before, 0, k, v, dk, dv)
         returning: list[tuple[Step, Exchange]] = []
-        for step, (their_k, their_v) in fetched:
+        for phase in range(1, len(self.plan.steps) + 1):
+            step, (their_k, their_v) = next(fetched)
             their_dkv = Sum(their_k), Sum(their_v)
-            attend(step.calls, step.distance, their_k, their_v, *their_dkv)
+            attend(step.calls, phase, their_k, their_v, *their_dkv)
             collect(returning)
             returning = [(step, self._shift(-step.distance, [x.result() for x in their_dkv], len(step.send), like=k))]
             del their_k, their_v, their_dkv

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
@@ -14,6 +15,7 @@ from lit_cp import private
 from lit_cp.comm.exchange import Post, nowhere
 from lit_cp.context import operator
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.context.ring import rows_a_step
 from lit_cp.kernels.base import Kernel
 from lit_cp.kernels.choose import Ranking
 from lit_cp.models import weights
@@ -55,10 +57,18 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
     with ExitStack() as stack:
         for owner, name, stand_in in [
             (operator, "kernels_for", lambda *args: Ranking.fixed([_AllocatingKernel()])),
+            (operator, "rows_a_step", lambda device_type: rows_a_step(setting.sized_for or device_type)),
+            (F, "grouped_mm", _as_one_expert),
             (loss, "has_widening_product", lambda device: widens),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield anatomy
+
+
+def _as_one_expert(x: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """Memory and work do not depend on the routing. Without storage, torch's own product takes only bf16."""
+    with torch.autocast("cpu", enabled=False):
+        return x @ experts[0]
 
 
 def _drop_storage(model: nn.Module) -> None:

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
-from lit_cp.plan.mask import Mask, Slice, overlap, union, visible
+from lit_cp.plan.mask import FAR, Mask, Slice, overlap, union, visible
 from lit_cp.plan.needs import cut_pieces, distances
-from lit_cp.plan.partition import partition
+from lit_cp.plan.partition import even_sizes, partition
 from lit_cp.plan.segments import CAUSAL, FULL, Segment, Window, cover
+
+_MOST_PARTS = 8  # of the rows that go to one rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,12 @@ class Rows:
         if any(a.stop != b.start for a, b in pairwise(self.runs)):
             return None
         return slice(self.runs[0].start, self.runs[-1].stop) if self.runs else slice(0, 0)
+
+    def split(self, parts: int) -> list["Rows"]:
+        """Into about equally many rows each."""
+        sizes = pairwise(accumulate(even_sizes(len(self), parts), initial=0))
+        cuts = ((run[max(a - at, 0) : max(b - at, 0)] for run, at in zip(self.runs, self.offsets)) for a, b in sizes)
+        return [Rows(tuple(filter(None, runs))) for runs in map(list, cuts)]
 
     def __len__(self) -> int:
         return self.offsets[-1]
@@ -84,12 +92,13 @@ Held = list[tuple[range, int]]  # runs of a rank's tokens, each with what to add
 
 
 @lru_cache(maxsize=32)
-def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int) -> Plan:
+def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = FAR) -> Plan:
     """For attention under `mask`, on tokens that were shared out by the cost of `dealt_by`.
 
     Every rank's plan has the same steps, so that all of them send and receive in the same order.
     """
     owned = partition(dealt_by, ranks)
+    parts = min(math.ceil(mask.tokens / ranks / rows_a_step), _MOST_PARTS)
 
     def cut(offset: int) -> Held:
         return [
@@ -100,9 +109,12 @@ def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int) -> Plan:
     local = [segment for block in _blocks(mask, mine, mine) for segment in cover(*block)]
     for distance in distances(mask, owned):
         send = Rows(union(visible(*block)[1] for block in _blocks(mask, cut(distance), my_cut)))
-        segments = [segment for block in _blocks(mask, my_cut, cut(-distance)) for segment in cover(*block)]
-        fetch = Rows(union(segment.k for segment in segments))
-        steps.append(Step(distance, send, len(fetch), calls_of(_renumbered(segments, fetch))))
+        blocks = list(_blocks(mask, my_cut, cut(-distance)))
+        fetch = Rows(union(visible(*block)[1] for block in blocks))
+        for sent, fetched in zip(send.split(parts), fetch.split(parts)):
+            keys = range(fetched.runs[0].start, fetched.runs[-1].stop) if fetched else range(0)
+            segments = [segment for q, k, band in blocks for segment in cover(q, overlap(k, keys), band)]
+            steps.append(Step(distance, sent, len(fetched), calls_of(_renumbered(segments, fetched))))
 
     before, after = _halves(local) if steps else (local, [])
     return Plan(calls_of(before), tuple(steps), calls_of(after), sum(segment.pairs for segment in local))

@@ -28,6 +28,16 @@ from lit_cp.transforms.options import Options
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 
 
+def tasks_with_own_gpu() -> int:
+    """A node's SLURM tasks, if each is shown one GPU of its own, as under --gpus-per-task=1. Otherwise 0."""
+    binding = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
+    is_bound = any(name in os.environ and "gpu" in (name + os.environ[name]).lower() for name in binding)
+    if not is_bound or TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
+        return 0
+    tasks = int(os.environ["SLURM_NTASKS"]) // int(os.environ.get("SLURM_NNODES", 1))
+    return tasks if torch.cuda.device_count() == 1 else 0
+
+
 def _is_default(group: Any) -> bool:
     """Lightning turns None into the world before it asks the strategy."""
     return group is None or group is dist.group.WORLD
@@ -40,6 +50,7 @@ class ContextParallelBase:
     accelerator: Any
     cluster_environment: Any
     num_nodes: Any
+    parallel_devices: Any
     num_processes: Any
     root_device: Any
     _setup_distributed: Any
@@ -165,6 +176,8 @@ class ContextParallelBase:
 
     def _check_launch(self) -> None:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
+        if [device.type for device in self.parallel_devices] == ["cuda"] and (tasks := tasks_with_own_gpu()):
+            self.parallel_devices = self.parallel_devices * tasks
         environment, devices = self.cluster_environment, self.num_nodes * self.num_processes
         if isinstance(environment, SLURMEnvironment | TorchElasticEnvironment) and environment.world_size() != devices:
             tasks = environment.world_size()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -48,8 +48,7 @@ def save_and_leave(trainer: Trainer, decision: int) -> NoReturn:
     for logger in trainer.loggers:
         logger.save()
     path = _save(trainer)
-    environment = _environment(trainer)
-    requeue = decision == REQUEUE and isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    requeue = decision == REQUEUE and _may_requeue(_environment(trainer))
     requeued = False
     if trainer.is_global_zero:
         print(f"Stopped by a signal at step {trainer.global_step}. Checkpoint: {path}", flush=True)
@@ -68,6 +67,13 @@ def _save(trainer: Trainer) -> str:
     path = str(folder / "preempted.ckpt")
     trainer.save_checkpoint(path, weights_only=False)
     return path
+
+
+def _may_requeue(environment: ClusterEnvironment | None) -> bool:
+    """Under `srun torchrun` Lightning sees only torchrun."""
+    if isinstance(environment, SLURMEnvironment):
+        return environment.auto_requeue
+    return isinstance(environment, TorchElasticEnvironment) and "SLURM_JOB_ID" in os.environ
 
 
 def _requeue() -> bool:

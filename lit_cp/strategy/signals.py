@@ -18,8 +18,25 @@ _ECHO = 1.0  # seconds within which a second SIGINT is the first again, passed o
 
 def listen_under_slurm() -> None:
     """From now on USR1, which would end the process, is noted for the next `fit`."""
-    if "SLURM_JOB_ID" in os.environ and _on_main_thread() and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+    unclaimed = (signal.SIG_DFL, signal.SIG_IGN)  # a launcher may ignore it, so that it outlives the warning
+    if "SLURM_JOB_ID" in os.environ and _on_main_thread() and signal.getsignal(signal.SIGUSR1) in unclaimed:
         _listen(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, _GivingWay(signal.getsignal(signal.SIGUSR1)))
+
+
+class _GivingWay:
+    """A handler that passes for the default. Lightning installs its own requeue only where it finds that."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+
+    def __call__(self, number: int, frame: object) -> None:
+        self._handler(number, frame)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is signal.SIG_DFL
+
+    __hash__ = object.__hash__
 
 
 @contextmanager

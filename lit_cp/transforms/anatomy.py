@@ -87,6 +87,7 @@ class Anatomy:
     head: Head | None = None
     regions: tuple[Region, ...] = ()
     repeatable: bool = False  # its layers are known to change nothing but their result when they run
+    norms: tuple[nn.Module, ...] = ()  # outside the layers
 
     @property
     def blocks(self) -> list[Block]:
@@ -112,7 +113,7 @@ class Anatomy:
             found = replace(found, head=replace(self.head, projection=None))
         if "tiles" in claims:
             stacks = tuple(tuple(replace(block, norms=(), mlps=()) for block in stack) for stack in self.stacks)
-            found = replace(found, stacks=stacks)
+            found = replace(found, stacks=stacks, norms=())
         return found
 
     def attention_flops(self, length: int) -> float:

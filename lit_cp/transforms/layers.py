@@ -14,7 +14,7 @@ from lit_cp.transforms.modules import Wrappers, wrap_forward, wrapped
 from lit_cp.transforms.options import Keep, Options
 from lit_cp.transforms.recompute import Recomputation
 from lit_cp.transforms.rehearsal import Call, Together
-from lit_cp.transforms.tiling import tiling_wrappers
+from lit_cp.transforms.tiled_parts import tiling_wrapper, tiling_wrappers
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ def run_layers(anatomy: Anatomy, setting: Setting) -> None:
     """Wrap the forward of every block. From the inside out, it is fused, tiled and checkpointed."""
     if not (setting.options.recomputes or setting.mlp_tile or setting.fusion):
         return
+    if (tile := setting.mlp_tile) is not None:
+        for norm in anatomy.norms:
+            wrap_forward(norm, tiling_wrapper(norm, tile))
     recomputation = Recomputation(setting.device)
     can_offload = (setting.sized_for or setting.device.type) != "cpu"
     for stack in (*anatomy.stacks, *anatomy.tower):

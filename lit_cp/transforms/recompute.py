@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_cp.context.attention import keep_attention
 from lit_cp.transforms.options import Keep
 
+_LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
+
 
 class Recomputation:
     """`recomputation(keep, forward, ...)` is `forward(...)`, holding only what `keep` says until backward."""
@@ -73,7 +75,8 @@ class Offload:
         self._fetch(stored)
         self._api.current_stream().wait_stream(self._side)
         x, stored.fetched, self._leaving = stored.fetched, None, None
-        if stored.earlier is not None and (earlier := stored.earlier()) is not None:
+        earlier = stored.earlier and stored.earlier()
+        if earlier is not None and earlier.host.nbytes <= _LARGEST_AHEAD:
             self._fetch(earlier)
         assert x is not None
         return x

@@ -5,14 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.kernels.base import accumulation_dtype
-from lit_cp.private import version, wait_for
+from lit_cp.private import wait_for
 from lit_cp.transforms import rng
-from lit_cp.transforms.anatomy import Block
-from lit_cp.transforms.modules import Wrappers
 
 TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
 
@@ -64,15 +62,7 @@ class _Tiled(torch.autograd.Function):
     def forward(ctx: Any, fn: TileFn, size: int, stash: list[Any], x: Tensor, *parameters: Tensor) -> Tensor:
         ctx.fn, ctx.size, ctx.stash, ctx.parameters = fn, size, stash[0], parameters
         ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
-        out = None
-        for tile in tiles(x.shape[1], size):
-            with torch.enable_grad(), ctx.autocast(), forgetting():  # as in backward, so that it is compiled once
-                part = fn(_piece(x, tile), tile).detach()
-            if out is None:
-                out = part.new_empty(*x.shape[:2], *part.shape[2:])
-            out[:, tile] = part
-        assert out is not None
-        return out
+        return joined(fn, x, size, ctx.autocast)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -94,6 +84,19 @@ class _Tiled(torch.autograd.Function):
         return None, None, None, dx, *totals
 
 
+def joined(fn: TileFn, x: Tensor, size: int, autocast: Callable[[], torch.autocast]) -> Tensor:
+    """The tiles' values, with no graph."""
+    out = None
+    for tile in tiles(x.shape[1], size):
+        with torch.enable_grad(), autocast(), forgetting():  # as in backward, so that it is compiled once
+            part = fn(_piece(x, tile), tile).detach()
+        if out is None:
+            out = part.new_empty(*x.shape[:2], *part.shape[2:])
+        out[:, tile] = part
+    assert out is not None
+    return out
+
+
 def _piece(x: Tensor, tile: slice) -> Tensor:
     """With the strides of a tensor of its own."""
     part = x[:, tile]
@@ -104,33 +107,3 @@ def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     if part is None:
         return total
     return part.to(accumulation_dtype(part.dtype), copy=True) if total is None else total.add_(part)
-
-
-def tiling_wrappers(block: Block, size: int) -> Wrappers:
-    """For a layer's norms and dense MLPs. Mixtures of experts stay whole: their routers are recorded."""
-    norms = {norm: partial(_if_long, _tagged_norm, norm, size) for norm in block.norms}
-    return {**norms, **{mlp: partial(_if_long, _mlp_with_its_norm, mlp, size) for mlp in block.mlps}}
-
-
-def _if_long(
-    in_tiles: Callable[..., Tensor], module: nn.Module, size: int, forward: Any, /, *args: Any, **kwargs: Any
-) -> Tensor:
-    is_long = len(args) == 1 and not kwargs and args[0].ndim == 3 and args[0].shape[1] > size
-    return in_tiles(module, size, forward, args[0]) if is_long else forward(*args, **kwargs)
-
-
-@torch.compiler.disable
-def _tagged_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-    """The result remembers how it was made, so that an MLP can save the norm's input in its place."""
-    out = tiled(lambda tile, _: forward(tile), x, size, norm.parameters())
-    if out.requires_grad and not any(isinstance(part, nn.Dropout) for part in norm.modules()):
-        out.__dict__["lit_cp_source"] = (norm, forward, x, version(x) + version(out))
-    return out
-
-
-@torch.compiler.disable
-def _mlp_with_its_norm(mlp: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-    norm, normalise, source, versions = x.__dict__.get("lit_cp_source", (None,) * 4)
-    if norm is None or version(source) + version(x) != versions:  # not a norm's output, or changed in place since
-        return tiled(lambda tile, _: forward(tile), x, size, mlp.parameters())
-    return tiled(lambda tile, _: forward(normalise(tile)), source, size, [*norm.parameters(), *mlp.parameters()])

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lit_cp
+from lit_cp.context import operator
 from lit_cp.kernels import cpu
 from lit_cp.plan import heads
 from lit_cp.plan.degrees import divisors
@@ -23,7 +24,11 @@ def check_every_split(*some_cases):
     for case in some_cases:
         expected = case.expected()
         for ulysses_size in divisors(dist.get_world_size()):
-            with mock.patch.object(heads, "KEYS_WORTH_STAGING", 10):  # so that short cases take both kinds of stage
+            # So that short cases take both kinds of stage, and send to one rank in several steps.
+            with (
+                mock.patch.object(heads, "KEYS_WORTH_STAGING", 10),
+                mock.patch.object(operator, "rows_a_step", lambda _: 30),
+            ):
                 assert_exact(attend(case, ulysses_size), expected)
 
 

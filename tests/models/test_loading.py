@@ -1,9 +1,9 @@
 """A model that is read in shards has the weights that from_pretrained gives it, or every rank says why not."""
 
+import runpy
 import shutil
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.data import DataLoader
 
 from lit_cp.models import shards
+from lit_cp.models.hf.describe import describe
 from lit_cp.models.weights import fill_whole
 from lit_cp.transforms import fsdp
 from tests import ranks
@@ -33,6 +34,7 @@ from tests.models.loaded import (
 )
 from tests.training import TINY, Module, assert_same_weights, fit, one_process, samples, trainer, weights
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1, "topk_group": 1}
 FUSED = {"hrm_text": {"num_key_value_heads": 4}, "sarvam_moe": ROUTED, "param2moe": ROUTED, "ergo": {}}
 TWO_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -166,6 +168,12 @@ def without(key):
     return partial(rewrite, change=lambda stored: stored.pop(key))
 
 
+def test_a_model_that_is_loaded_whole_has_no_random_weight_either(tmp_path):
+    without("model.norm.weight")(save(tmp_path))
+    with pytest.raises(ValueError, match=r"no weights for model\.norm\.weight"):
+        named(tmp_path, in_shards=False)
+
+
 def cut_short(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -181,14 +189,13 @@ DAMAGE = {
 
 
 def check_errors_on_the_last_rank(good, damaged):
-    last, start = dist.get_rank() == dist.get_world_size() - 1, time.monotonic()
+    last = dist.get_rank() == dist.get_world_size() - 1
     for message, folder in damaged.items():
         with pytest.raises((OSError, ValueError), match=message):
             set_up(partial(named, folder if last else good))
     failing = mock.Mock(side_effect=OSError("the disk has gone")) if last else shards.fill
     with mock.patch("lit_cp.models.weights.fill", failing), pytest.raises(OSError, match="the disk has gone"):
         set_up(partial(named, good))
-    assert time.monotonic() - start < 60  # half of one collective's timeout
 
 
 def test_a_fault_in_one_ranks_files_is_raised_on_all(tmp_path):
@@ -196,7 +203,7 @@ def test_a_fault_in_one_ranks_files_is_raised_on_all(tmp_path):
     for index, (message, damage) in enumerate(DAMAGE.items()):
         damaged[message] = shutil.copytree(good, tmp_path / str(index))
         damage(damaged[message])
-    ranks.run(2, check_errors_on_the_last_rank, good, damaged)
+    ranks.run(2, check_errors_on_the_last_rank, good, damaged, timeout=110)  # before any collective times out
 
 
 @pytest.mark.slow
@@ -208,10 +215,14 @@ def test_experts_under_tensor_parallelism_replication_and_offload(tmp_path):
         assert_same_weights(found, expected)
 
 
+def test_the_census_builds_lfm2_with_the_convolutions_that_its_published_models_have():
+    model = runpy.run_path(str(SCRIPTS / "census_families.py"))["build"]("lfm2")
+    assert {mixer.kind for mixer in describe(model).mixers} == {"attention", "convolution"}
+
+
 @pytest.mark.slow
 def test_the_census_loads_and_exports_and_fails_on_an_unexpected_exception():
-    script = Path(__file__).parents[2] / "scripts" / "census.py"
     arguments = ["lfm2", "param2moe", "gpt2", "--part=loading", "--ranks=2", "--option=tensor_parallel_size=2"]
-    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, SCRIPTS / "census.py", *arguments], capture_output=True, text=True)
     assert "| equal | 2 | lfm2, param2moe |" in done.stdout, done.stderr
     assert "| RAISES | 1 | gpt2 |" in done.stdout and done.returncode == 1  # it has no tensor plan

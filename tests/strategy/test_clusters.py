@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from lit_cp.cli import settings
 from tests import slurm
 
 ROOT = Path(__file__).parents[2]
@@ -64,6 +66,75 @@ def test_a_two_node_job_that_is_signalled_requeues_and_gives_the_undisturbed_los
     state, log = outcome(cluster, folder, job)
     assert state == "COMPLETED" and cluster.field(job, "Restarts") == "1" and "resuming at step" in log, log
     assert losses(folder / "disturbed run") == losses(folder / "calm $run") and len(losses(folder / "calm $run")) == 60
+
+
+@pytest.mark.slow
+def test_a_job_under_srun_torchrun_requeues_too(cluster, folder):
+    command = ["sbatch", "--parsable", "--nodes=2", ROOT / "recipes" / "torchrun.sbatch", "-m", "lit_cp", "fit"]
+    job = cluster.run(*command, "--config", "a config.yaml", cwd=folder, check=True)
+    slurm.until(lambda: len(losses(folder / "runs" / "lit-cp")) >= 3, "three steps")
+    cluster.run("scancel", "--signal=USR1", f"{job}.0", check=True)
+    state, log = outcome(cluster, folder, job)
+    assert state == "COMPLETED" and cluster.field(job, "Restarts") == "1" and "resuming at step" in log, log
+    assert [int(step) for step, _ in losses(folder / "runs" / "lit-cp")] == list(range(60))
+
+
+def test_importing_lit_cp_leaves_lightnings_own_requeue_to_other_strategies(tmp_path):
+    script = """
+import os, signal, lit_cp
+os.kill(os.getpid(), signal.SIGUSR1)  # too early for anyone, and not fatal
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+class Module(BoringModel):
+    def on_train_start(self):
+        print([handler.__name__ for handler in signal.getsignal(signal.SIGUSR1).signal_handlers])
+Trainer(accelerator="cpu", devices=1, fast_dev_run=True).fit(Module())
+"""
+    job = {"JOB_ID": "1", "NTASKS": "1", "JOB_NAME": "job", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    environment = os.environ | {f"SLURM_{name}": value for name, value in job.items()}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert "_slurm_sigusr_handler_fn" in done.stdout, done.stderr
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Sets how many GPUs this process seems to see."""
+
+    def show(count):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *args, **kwargs: True)
+
+    return show
+
+
+@pytest.mark.parametrize("arguments", [[], ["--trainer.devices=8"]], ids=str)
+def test_tasks_that_each_see_one_gpu_make_one_job(gpus, monkeypatch, tmp_path, arguments):
+    job = {"JOB_ID": 1, "STEP_ID": 0, "JOB_NAME": "job", "NNODES": 2, "NTASKS": 16, "NTASKS_PER_NODE": 8}
+    for name, value in (job | {"GPUS_PER_TASK": 1, "PROCID": 13, "LOCALID": 5, "NODEID": 1}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    gpus(1)
+    strategy = settings.build([*arguments, f"--trainer.default_root_dir={tmp_path}"], None).trainer.strategy
+    assert (strategy.world_size, strategy.num_processes, strategy.local_rank) == (16, 8, 5)
+    assert strategy.root_device == torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gather_bf16"),
+    [
+        ([], True),
+        (["--config", str(ROOT / "configs" / "lora.yaml"), "--model.name=null"], True),
+        (["--trainer.precision=32-true"], False),
+        (["--trainer.accelerator=cpu"], False),
+        (["--trainer.strategy.gather_bf16=false"], False),
+        (["--trainer.precision=32-true", "--trainer.strategy.gather_bf16=true"], True),
+    ],
+    ids=lambda value: str(value)[-40:],
+)
+def test_fit_checkpoints_as_needed_and_gathers_bf16_only_under_bf16_mixed_on_gpus(gpus, arguments, gather_bf16):
+    gpus(2)
+    options = settings.build(arguments, None).trainer.strategy.options
+    assert (options.activation_checkpointing, options.gather_bf16) == ("auto", gather_bf16)
 
 
 @pytest.mark.slow

@@ -33,7 +33,10 @@ def describe(model: PreTrainedModel) -> Anatomy:
     decoder = describe_stacks((stack for stack in stacks if stack not in others), partial(_block, config, places))
     tower = describe_stacks((stack for stack in stacks if stack in others), bare_block)
     regions = tuple(_regions(model, {mixer.module: mixer for s in decoder for block in s for mixer in block.mixers}))
-    return Anatomy(model, decoder, boundary, tower, describe_head(model, boundary), regions, repeatable=True)
+    outer = (child for backbone in boundary for child in backbone.children() if not any(child.children()))
+    norms = tuple(child for child in outer if _is_norm(child) and _takes_one_tensor(child))
+    head = describe_head(model, boundary)
+    return Anatomy(model, decoder, boundary, tower, head, regions, repeatable=True, norms=norms)
 
 
 def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from peft import PeftConfig
     from peft.tuners.lora import LoraLayer
 
+DERIVED_FROM_CONFIG = "_from_model_config"  # the key in a generation config that was read from no file of its own
+
 
 def commit_of(config: PreTrainedConfig) -> str | None:
     """The hub commit or revision that the config was read at, if that is known. It is never written to config.json."""
@@ -34,6 +36,24 @@ def commit_of(config: PreTrainedConfig) -> str | None:
 
 def set_commit(config: PreTrainedConfig, commit: str | None) -> None:
     config._commit_hash = commit
+
+
+def attention_of(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention(config: PreTrainedConfig, implementation: str) -> None:
+    """On this config alone, and without asking whether the model's class supports it."""
+    config._attn_implementation_internal = implementation
+
+
+def set_experts(config: PreTrainedConfig, implementation: str) -> None:
+    """On this config alone."""
+    config._experts_implementation_internal = implementation
+
+
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
 
 
 def commit_in(cached_path: str | None) -> str | None:
@@ -146,6 +166,11 @@ def without_wrappers(name: str) -> str:
     )
 
 
+def adapts_a_parameter(module: nn.Module) -> bool:
+    """Whether this is peft's wrapper for `target_parameters`, which changes a weight and not what is done with it."""
+    return type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft.")
+
+
 def reset_lora(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
     layer.reset_lora_parameters(adapter, config.init_lora_weights)
 
@@ -153,6 +178,10 @@ def reset_lora(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
 def lora_variant(layer: "LoraLayer", adapter: str) -> str | None:
     """The name of what the layer does beyond plain LoRA, such as DoRA."""
     return type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
+
+
+def has_lora_variant(module: nn.Module) -> bool:
+    return bool(getattr(module, "lora_variant", None))
 
 
 def start_lora_variant(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
