@@ -17,9 +17,6 @@ from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_i
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-# FlexAttention's operators, whose lse is in base 2
-flex_forward, flex_backward = torch.ops.higher_order.flex_attention, torch.ops.higher_order.flex_attention_backward
-
 # Tensors
 
 
@@ -140,6 +137,13 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
+
+
+def flex_operators() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """FlexAttention's forward and backward. Their lse is in base 2."""
+    from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+
+    return flex_attention, flex_attention_backward
 
 
 def keep_static(x: Tensor, dims: Sequence[int]) -> None:

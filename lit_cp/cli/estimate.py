@@ -105,6 +105,8 @@ def _print_config(best: Any, given: argparse.Namespace, model: dict[str, Any]) -
     import yaml
 
     chosen = {f.name: value for f in fields(best.options) if (value := getattr(best.options, f.name)) != f.default}
+    if not best.options.activation_offload:
+        chosen["activation_checkpointing"] = "auto"  # the table's choice, or less where memory is left
     per_node = min(given.devices, given.devices_per_node)
     trainer = {"devices": per_node, "num_nodes": given.devices // per_node, "precision": given.precision}
     trainer["strategy"] = {"class_path": "lit_cp.ContextParallelStrategy", "init_args": chosen}

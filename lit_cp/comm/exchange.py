@@ -29,8 +29,10 @@ class ToAll:
     group: dist.ProcessGroup
 
     def __call__(self, outbox: Tensor, sent: Sizes, inbox: Tensor, arriving: Sizes) -> Callable[[], object]:
-        splits = ([sizes.get(rank, 0) for rank in range(self.group.size())] for sizes in (arriving, sent))
-        return dist.all_to_all_single(inbox, outbox, *splits, self.group, async_op=True).wait
+        in_splits, out_splits = (
+            [sizes.get(rank, 0) for rank in range(self.group.size())] for sizes in (arriving, sent)
+        )
+        return dist.all_to_all_single(inbox, outbox, in_splits, out_splits, self.group, async_op=True).wait
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
 
 from lit_cp import private
 from lit_cp.kernels import rows
@@ -56,20 +55,20 @@ class Blocks(NamedTuple):
     keys: tuple[Tensor, Tensor]
 
 
-# torch.compile does not look into these two, so the operators trace the functions that they are given themselves.
-@torch.compiler.allow_in_graph
 def _forward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
-    mask = _as_tuple(tensors, lists)
-    return private.flex_forward(*tensors, partial(_capped, softcap), mask, scale, _OPTIONS, (), keys)[:2]
+    mask, (operator, _) = _as_tuple(tensors, lists), private.flex_operators()
+    return operator(*tensors, partial(_capped, softcap), mask, scale, _OPTIONS, (), keys)[:2]
 
 
-@torch.compiler.allow_in_graph
 def _backward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
     no_dlse, scores = torch.zeros_like(tensors[4]), (partial(_capped, softcap), partial(_capped_gradient, softcap))
-    return private.flex_backward(*tensors, no_dlse, *scores, _as_tuple(tensors, lists), scale, _OPTIONS, (), keys)[:3]
+    _, operator = private.flex_operators()
+    return operator(*tensors, no_dlse, *scores, _as_tuple(tensors, lists), scale, _OPTIONS, (), keys)[:3]
 
 
 def _as_tuple(tensors: list[Tensor], lists: dict[str, Any]) -> tuple[Any, ...]:
+    from torch.nn.attention.flex_attention import BlockMask  # it loads the compiler
+
     lengths = tensors[0].shape[2], tensors[1].shape[2]
     return BlockMask(seq_lengths=lengths, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees, **lists).as_tuple()  # type: ignore
 
@@ -93,6 +92,8 @@ def _capped_gradient(
 
 @cache
 def _compiled(fn: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """The compiler does not look into `fn`, so the operators themselves trace the functions that they are given."""
+    torch.compiler.allow_in_graph(fn)
     return torch.compile(lambda *args: fn(*args), fullgraph=True, dynamic=True, backend=backend)
 
 

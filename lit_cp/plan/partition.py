@@ -73,7 +73,8 @@ class _Pool:
         self.is_level = max(map(self._keys, peaks)) <= _LEVEL * mean
         self.runs = list(documents)
         if not self.is_level:
-            cheap, costly = [], []
+            cheap: list[range] = []
+            costly: list[range] = []
             for d, peak in zip(documents, peaks):
                 rise = d.start + bisect_right(range(d.start, peak + 1), mean, key=self._keys)
                 fall = peak + 1 + bisect_left(range(peak + 1, d.stop), -mean, key=lambda token: -self._keys(token))

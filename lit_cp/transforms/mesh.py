@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from lit_cp.comm.groups import split
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
-from lit_cp.private import set_timeout
 from lit_cp.transforms.options import Options
 
 
@@ -71,11 +70,10 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
 
     world = dist.group.WORLD
     assert world is not None
-    set_timeout(world, timeout)
 
     def group_along(grid: torch.Tensor, *dims: int, purpose: str = "ranks") -> dist.ProcessGroup:
         parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2).tolist()
-        return world if len(parts) == 1 and purpose == "ranks" else split(world, parts, purpose, timeout)
+        return split(world, parts, purpose, timeout)
 
     shape = {"data_parallel": data * context}
     if options.shard_size not in ("auto", data * context):

@@ -75,7 +75,7 @@ class Offload:
         self._fetch(stored)
         self._api.current_stream().wait_stream(self._side)
         x, stored.fetched, self._leaving = stored.fetched, None, None
-        earlier = stored.earlier and stored.earlier()
+        earlier = None if stored.earlier is None else stored.earlier()
         if earlier is not None and earlier.host.nbytes <= _LARGEST_AHEAD:
             self._fetch(earlier)
         assert x is not None

@@ -190,7 +190,8 @@ def _distribute(linear: nn.Module, mesh: DeviceMesh, by_rows: bool) -> None:
 
 
 def _shard_linear(linear: Any, style: Linear, inputs: _SharedInputs, mesh: DeviceMesh) -> None:
-    if type(linear) is not nn.Linear or "forward" in vars(linear):
+    is_plain = type(linear) is nn.Linear and "forward" not in vars(linear)
+    if not is_plain:
         parallelize_module(linear, mesh, style.in_torch())
         return
     _distribute(linear, mesh, style.by_rows)

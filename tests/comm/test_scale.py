@@ -52,7 +52,7 @@ def test_set_up_makes_as_many_groups_on_512_ranks_as_on_32(job, options):
             chosen = Options(check_model=False, **options)
             parallelize(tiny(), build_mesh(chosen, CPU, 8, MINUTE), chosen)
         made.append(spy.call_count)
-    assert made[0] == made[1] <= 9
+    assert made[0] == made[1] <= 10
 
 
 @pytest.mark.parametrize("ulysses_size", [1, 8])

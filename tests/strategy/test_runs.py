@@ -307,3 +307,4 @@ def check_set_up_errors(root):
 def test_a_set_up_error_on_one_rank_is_raised_on_all(tmp_path):
     """No collective times out within this test, so a rank that waited for that would hang."""
     ranks.run(2, check_set_up_errors, tmp_path, timeout=110)
+    ranks.stop()  # after an error in train_dataloader, Lightning leaves its patches on DataLoader
