@@ -92,8 +92,21 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    if timeout != timeout_of(group) and dist.get_backend(group) != "fake":
+    if dist.get_backend(group) != "fake":
         dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def prepare_to_split(group: dist.ProcessGroup) -> None:
+    """NCCL's split crashes on a world that is not the process's first, since that one does not list its ranks."""
+    options: Any = group._get_backend(torch.device("cuda")).options
+    if not options.global_ranks_in_group:
+        options.global_ranks_in_group = dist.get_process_group_ranks(group)
+
+
+def nccl_options(timeout: timedelta, urgent: bool) -> Any:
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=urgent)
+    options._timeout = timeout
+    return options
 
 
 def group_named(name: str) -> dist.ProcessGroup | None:
@@ -149,6 +162,11 @@ def flex_operators() -> tuple[Callable[..., Any], Callable[..., Any]]:
 def keep_static(x: Tensor, dims: Sequence[int]) -> None:
     """Compile for these sizes of `x` alone."""
     torch._dynamo.mark_static(x, list(dims))
+
+
+def is_tracing() -> bool:
+    """In any stage of torch.compile. Before torch 2.13, `is_compiling` knows only of the first."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
 def can_compile() -> bool:

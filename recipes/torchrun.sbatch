@@ -17,8 +17,16 @@ export PYTHONUNBUFFERED=1
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((15000 + SLURM_JOB_ID % 10000))}
 
-# SLURM sends the warning to every process. torchrun would die of it, and take the ranks along before they save.
-exec srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" sh -c '
-  trap "" USR1
-  exec torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" \
-    --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" "$@"' sh "$@"
+# torchrun would die of the warning, and take the ranks along before they save. So each task passes it round torchrun.
+task() {
+  trap '' USR1
+  torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" \
+    --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" "$@" &
+  agent=$!
+  trap 'pkill -USR1 -P "$agent"' USR1
+  trap 'kill -TERM "$agent"' TERM
+  while kill -0 "$agent" 2>/dev/null; do wait "$agent"; done # a signal ends each wait
+  wait "$agent"
+}
+exec srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  bash -c "$(declare -f task); task \"\$@\"" lit-cp-task "$@"

@@ -48,8 +48,9 @@ class Cluster:
     def __init__(self, environment):
         self.environment = environment
 
-    def run(self, *command, **options):
-        return subprocess.run(command, env=self.environment, capture_output=True, text=True, **options).stdout.strip()
+    def run(self, *command, node=None, **options):
+        environment = self.environment | ({"SLURMD_NODENAME": node} if node else {})
+        return subprocess.run(command, env=environment, capture_output=True, text=True, **options).stdout.strip()
 
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S+)", self.run("scontrol", "show", "job", job, check=True))[1]

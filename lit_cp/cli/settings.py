@@ -108,7 +108,7 @@ class FitCLI(LightningCLI):
             trainer.accelerator = "cuda" if on_gpu else "cpu"
         if trainer.devices == "auto" and (tasks or not on_gpu):
             trainer.devices = int(tasks or 2)
-        if on_gpu and trainer.devices == tasks_with_own_gpu():
+        if on_gpu and (own := tasks_with_own_gpu()) and str(trainer.devices) == str(own):
             trainer.devices = 1  # Lightning counts the GPUs that it sees; the strategy counts the tasks
         if trainer.precision is None:
             trainer.precision = "bf16-mixed" if on_gpu else "32-true"

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,19 +25,33 @@ def split(
     members, me = dist.get_process_group_ranks(parent), dist.get_rank(parent)
     ranks = [members[rank] for rank in next(part for part in parts if me in part)]
     name, timeout = _name(purpose, members, parts, ranks), timeout or private.timeout_of(parent)
-    if (group := private.group_named(name)) is not None:
-        private.set_timeout(group, timeout)
-        return group
+    if (group := private.group_named(name)) is None:
+        with private.naming_groups(name):
+            if "nccl" in dist.get_backend_config(parent) and torch.cuda.is_available():
+                group = _over_nccl(parent, parts, ranks, purpose, timeout, urgent)
+            else:
+                backend = dist.get_backend(parent)
+                group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True, group_desc=purpose)
+    private.set_timeout(group, timeout)
+    return group
+
+
+def _over_nccl(
+    parent: dist.ProcessGroup,
+    parts: Sequence[Sequence[int]],
+    ranks: list[int],
+    purpose: str,
+    timeout: timedelta,
+    urgent: bool,
+) -> Any:
+    options, world = private.nccl_options(timeout, urgent), dist.group.WORLD
+    if world is not None and world.bound_device_id is not None:
+        torch.cuda.synchronize()  # NCCL splits only a communicator that is idle
+        private.prepare_to_split(parent)
+        return dist.split_group(parent, [list(part) for part in parts], timeout, options, purpose)
     backend = dist.get_backend(parent)
-    over_nccl = "nccl" in dist.get_backend_config(parent) and torch.cuda.is_available()
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=urgent) if over_nccl else None
-    with private.naming_groups(name):
-        if over_nccl and parent.bound_device_id is not None:
-            torch.cuda.synchronize()  # NCCL splits only a communicator that is idle
-            return dist.split_group(parent, [list(part) for part in parts], timeout, options, purpose)  # type: ignore
-        group = dist.new_group(ranks, timeout, backend, options, use_local_synchronization=True, group_desc=purpose)
-    if over_nccl:  # it connects at its first operation, which all its ranks must join
-        dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+    group = dist.new_group(ranks, timeout, backend, options, use_local_synchronization=True, group_desc=purpose)
+    dist.all_reduce(torch.zeros(1, device="cuda"), group=group)  # all its ranks must join its first operation
     return group
 
 
@@ -49,7 +64,8 @@ def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if (twin := private.group_named(name)) is None:
         with private.naming_groups(name):
             return dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True, group_desc="host")
-    private.set_timeout(twin, timeout)
+    if private.timeout_of(twin) != timeout:
+        private.set_timeout(twin, timeout)
     return twin
 
 

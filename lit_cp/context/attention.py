@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from lit_cp import private
 from lit_cp.context import operator
 from lit_cp.context.arguments import require_tokens
 from lit_cp.context.kept import Kept
@@ -64,7 +65,7 @@ def attention(
 
 def keep_attention() -> tuple[object, object]:
     """A `context_fn` for `torch.utils.checkpoint`: recomputation reuses attention's output, and so sends nothing."""
-    if torch.compiler.is_compiling():  # the checkpoint itself is being traced
+    if private.is_tracing():  # the checkpoint itself is being traced
         return create_selective_checkpoint_contexts(_keep_attention_policy)
     kept = Kept()
     return kept.recording(), kept.replaying()

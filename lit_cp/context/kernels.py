@@ -42,7 +42,8 @@ def kernels_for(group: ContextParallelGroup, kind: Kind) -> Ranking:
 
 def _rank(group: ContextParallelGroup, kind: Kind) -> Ranking:
     fused = candidates(group.kernel, kind)[:-1]
-    mine = {kernel.name: _examine(kernel, kind, len(fused) > 1) for kernel in fused}
+    is_timed = len(fused) > 1 and not torch.are_deterministic_algorithms_enabled()
+    mine = {kernel.name: _examine(kernel, kind, is_timed) for kernel in fused}
     everyone = [mine] if group.size == 1 else gather_objects(mine, group.process_group)
     passed: dict[Kernel, Verdict] = {}
     for kernel in fused:
@@ -73,6 +74,8 @@ def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
             return Verdict(None, long, long)  # it is given nothing short, wherever it stands
         short = _packed(tokens, True, None) + _packed(tokens, True, tokens // 16)
         return Verdict(None, long, _seconds(_trial(kernel, kind, short), kind.device))
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel's
     except Exception as error:
         return Verdict(f"it fails ({type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]})")
 

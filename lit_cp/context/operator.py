@@ -59,8 +59,8 @@ def run_forward(*arguments: Any) -> Results:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
     settings = Settings(*arguments)
-    ring = _ring("attention", settings, q, v)
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
+        ring = _ring("attention", settings, q, v)
         if settings.ulysses_size > 1:
             out, saved = _head_exchange(ring, settings).forward(q, k, v, settings.sinks)
             return out, *saved
@@ -70,8 +70,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
 
 def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
-    ring = _ring("attention's backward", settings, saved.q, saved.v)
     with torch.autocast(dout.device.type, enabled=False), torch.cuda.device_of(dout):
+        ring = _ring("attention's backward", settings, saved.q, saved.v)
         if settings.ulysses_size > 1:
             dq, dk, dv, dsinks = _head_exchange(ring, settings).backward(dout, saved, settings.sinks)
         else:

@@ -1,5 +1,6 @@
 """What a model is made of. `models/` describes it once, and every transform reads the description."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -65,9 +66,17 @@ class Head:
     """A language-model head whose loss can be replaced."""
 
     module: nn.Module
-    parameters: int
+    shape: tuple[int, ...]  # of its weight: the vocabulary, and the width
     takes_tiles: bool  # the model's forward gives the logits of whichever hidden states its backbone returns
     projection: Projection | None = None  # if the head is that simple
+
+    @property
+    def vocabulary(self) -> int:
+        return self.shape[0]
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
 
     def __str__(self) -> str:
         if (simple := self.projection) is None:

@@ -26,7 +26,7 @@ def head_bytes(anatomy: Anatomy, tile: int | None) -> int:
     """The head's gradient in fp32, and what a tile of logits takes on its way to the loss."""
     if anatomy.head is None:
         return 0
-    vocabulary = len(getattr(anatomy.head.module, "weight", ()))
+    vocabulary = anatomy.head.vocabulary
     is_trained = any(parameter.requires_grad for parameter in anatomy.head.module.parameters())
     return 4 * anatomy.head.parameters * is_trained + (6 if anatomy.head.projection else 14) * vocabulary * (tile or 0)
 

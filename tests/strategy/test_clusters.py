@@ -1,6 +1,7 @@
 import csv
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -73,7 +74,10 @@ def test_a_job_under_srun_torchrun_requeues_too(cluster, folder):
     command = ["sbatch", "--parsable", "--nodes=2", ROOT / "recipes" / "torchrun.sbatch", "-m", "lit_cp", "fit"]
     job = cluster.run(*command, "--config", "a config.yaml", cwd=folder, check=True)
     slurm.until(lambda: len(losses(folder / "runs" / "lit-cp")) >= 3, "three steps")
-    cluster.run("scancel", "--signal=USR1", f"{job}.0", check=True)
+    # SLURM's usual process tracking signals the tasks alone, where this cluster's would signal every process.
+    listed = (line.split() for line in cluster.run("scontrol", "listpids", f"{job}.0", node="127.0.0.1").splitlines())
+    (task,) = (int(pid) for pid, _, _, local, _ in listed if local == "0")
+    os.kill(task, signal.SIGUSR1)
     state, log = outcome(cluster, folder, job)
     assert state == "COMPLETED" and cluster.field(job, "Restarts") == "1" and "resuming at step" in log, log
     assert [int(step) for step, _ in losses(folder / "runs" / "lit-cp")] == list(range(60))

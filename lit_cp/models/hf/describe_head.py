@@ -34,7 +34,7 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
     if module is None or not boundary or boundary[0] is model:
         return None
     weight = getattr(module, "weight", None)
-    parameters = weight.numel() if isinstance(weight, Tensor) else 0
+    shape = tuple(weight.shape) if isinstance(weight, Tensor) else (0, 0)
     # A subclass's forward may take, do and return anything, so it is the forward underneath that is watched.
     forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
     stock = next((forward for forward in forwards if forward.__module__.startswith("transformers.")), forwards[0])
@@ -42,12 +42,12 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
         with quietly(), torch.no_grad():
             seen = _watch(model, boundary, stock)
     except Exception:
-        return Head(module, parameters, takes_tiles=False)
+        return Head(module, shape, takes_tiles=False)
     if "logits" not in seen:
         return None
     takes_tiles = stock is forwards[0] and stock.__module__.startswith("transformers.")
     is_simple = takes_tiles and _is_bare_linear(module) and _holds_nothing_else(model, boundary[0], module)
-    return Head(module, parameters, takes_tiles, _fit(module, **seen) if is_simple else None)
+    return Head(module, shape, takes_tiles, _fit(module, **seen) if is_simple else None)
 
 
 def _watch(model: PreTrainedModel, boundary: tuple[nn.Module, ...], forward: Any) -> dict[str, Any]:
