@@ -61,7 +61,7 @@ def measure(tokens: int, rows: list[int], rounds: int, device_type: str) -> Resu
         control, share = no_exchange(work, device)
         passes = {"control": control} | {name: run for name, run in zip(CONTESTANTS, built) if run}
         times, moved = defaultdict(list), defaultdict(list)
-        for seed in range(rounds * (1 if work.is_plain else 2)):
+        for seed in range(rounds):
             for name, run in random.Random(seed).sample(list(passes.items()), len(passes)):
                 dist.barrier()
                 before = loopback_bytes()
@@ -124,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=20, help="twice as many for the two light workloads")
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--rows", type=int, nargs="+", choices=range(1, 5), default=range(1, 5), help="which workloads")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs a GPU for each rank")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"], help="slow needs Linux and iproute2")
