@@ -49,7 +49,9 @@ def compare_kernels(device):
     )
 
 
-@devices
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_every_kernel_of_the_device_in_every_mode(device):
     ranks.run(4, check_kernels, device)
 

@@ -114,8 +114,8 @@ def test_gpu_check_runs_at_toy_size(tmp_path):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
-def run_examples_as_a_launched_job(page):
-    names = {"module": Module(), "loader": DataLoader(samples(2))}  # what the pages take the reader to have
+def run_examples_as_a_launched_job(page, name):
+    names = {"module": Module(), "loader": DataLoader(samples(2)), "name": name}  # what the reader is taken to have
     small = partial(L.Trainer, accelerator="cpu", max_epochs=1, enable_progress_bar=False)
     with (
         mock.patch.dict(os.environ, LOCAL_RANK=str(torch.distributed.get_rank())),
@@ -128,5 +128,6 @@ def run_examples_as_a_launched_job(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
-def test_the_manuals_examples_run(page):
-    assert all(ranks.run(4, run_examples_as_a_launched_job, page))
+def test_the_manuals_examples_run(page, tmp_path):
+    Module().model.save_pretrained(tmp_path)
+    assert all(ranks.run(4, run_examples_as_a_launched_job, page, str(tmp_path)))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_cp.finetune import positions
 from lit_cp.finetune.base import FineTuned
+from lit_cp.finetune.base import rate_factor as rate_factor
 from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
 from lit_cp.finetune.preferences import pair_losses, pair_margins
 from lit_cp.transforms.outputs import IGNORED, token_log_probs
@@ -25,6 +26,7 @@ class CausalLM(FineTuned):
 
     weight_loss_by_tokens = True
     reference: nn.Module  # for preference pairs: the model as it started, frozen
+    _reference_is_new = False
 
     def __init__(self, *args: Any, dpo_beta: float = 0.1, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,7 +42,15 @@ class CausalLM(FineTuned):
         if getattr(self.trainer.datamodule, "has_pairs", False):
             self.model.eval()  # dropout would make the two differ before any training
             self.reference = copy.deepcopy(self.model).requires_grad_(False)
-            self.weight_loss_by_tokens = False
+            self.weight_loss_by_tokens, self._reference_is_new = False, True
+
+    def on_fit_start(self) -> None:
+        """Weights that come from no file were drawn apart for the two copies."""
+        super().on_fit_start()
+        if self._reference_is_new and self.trainer.ckpt_path is None:
+            for ours, theirs in zip(self.model.parameters(), self.reference.parameters(), strict=True):
+                theirs.detach().copy_(ours.detach())
+        self._reference_is_new = False
 
     def training_step(self, batch: Batch) -> Tensor:
         self.meter.start()

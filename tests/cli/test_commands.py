@@ -167,6 +167,7 @@ def test_the_rate_warms_up_holds_and_decays():
     assert [rate_factor(step, 110, 10, 0.2) for step in (0, 9, 89, 99, 109)] == pytest.approx([0.1, 1, 1, 0.55, 0.1])
 
 
+@pytest.mark.slow
 def test_fit_starts_its_own_two_ranks(tmp_path):
     command = [sys.executable, "-m", "lit_cp", "fit", *SHORT, "--trainer.max_steps=40", "--trainer.accelerator=cpu"]
     assert "ring 2" in subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout

@@ -102,6 +102,14 @@ def test_dpo_starts_at_ln_2_resumes_and_ends_at_its_exports_loss(tmp_path, lora)
     assert [losses[2], column(tmp_path / "run", "val_loss")[1]] == pytest.approx([expected] * 2, abs=1e-5)
 
 
+@pytest.mark.slow
+def test_dpo_starts_at_ln_2_with_adapters_that_start_at_random(tmp_path):
+    model, path = saved(tmp_path / "model"), json_lines(tmp_path / "a.jsonl", *PAIRS)
+    flags = [f"--model.name={model}", f"--data.path={path}", "--model.lora={r: 4, init_lora_weights: false}"]
+    fit(2, tmp_path / "run", *flags, "--trainer.max_steps=1")
+    assert column(tmp_path / "run") == pytest.approx([math.log(2)], abs=1e-6)
+
+
 def test_dpo_on_data_ranks_has_one_processs_steps_and_counts_each_pair_once(tmp_path):
     model, path = saved(tmp_path / "model"), json_lines(tmp_path / "a.jsonl", *PAIRS[:2])
     flags = [

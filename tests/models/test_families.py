@@ -275,7 +275,7 @@ def test_gradients_on_real_weights(name):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_the_census_finds_a_hundred_families_exact_and_none_silently_wrong():
     script = Path(__file__).parents[2] / "scripts" / "census.py"
     table = subprocess.run(

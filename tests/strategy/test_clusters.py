@@ -83,6 +83,7 @@ def test_a_job_under_srun_torchrun_requeues_too(cluster, folder):
     assert [int(step) for step, _ in losses(folder / "runs" / "lit-cp")] == list(range(60))
 
 
+@pytest.mark.slow
 def test_importing_lit_cp_leaves_lightnings_own_requeue_to_other_strategies(tmp_path):
     script = """
 import os, signal, lit_cp

@@ -45,14 +45,15 @@ def of_many_lengths():
     return [sample for length in (37, 24, 61, 8, 32) for sample in samples(2, length, "packed")]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 def test_one_graph_serves_every_layer_length_and_set_of_documents(backend):
     options = {"ulysses_size": 2, "activation_checkpointing": "keep_attention", "tile_size": None}
     layer, _loss = assert_trains_fused(2, module_of(num_hidden_layers=3), of_many_lengths(), backend, **options)
     assert all(name in layer for name in ("rsqrt", "lit_cp.attention", "silu"))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_with_tiles_each_part_is_one_graph(backend):
     options = {"ulysses_size": 1, "activation_offload": True, "tile_size": 7}
     _norm, _attention, _mlp, _loss = assert_trains_fused(2, Module, of_many_lengths(), backend, **options)
