@@ -1,6 +1,8 @@
 """What is described is what the model has, and a claim that does not hold is given up."""
 
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -141,6 +143,12 @@ def test_a_model_whose_backward_alone_mixes_tokens_is_refused():
     model = tiny()
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + (out - out.detach()).roll(1, 1))
     assert "gradient of" in find_fault(model)
+
+
+@pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the family")
+def test_a_model_that_magnifies_rounding_is_not_taken_for_inexact(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    assert prove(import_module("census_families").build("dory")) == prove(tiny())
 
 
 def test_lora_on_stacked_experts_passes_the_check_every_time():
