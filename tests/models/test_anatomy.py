@@ -148,7 +148,7 @@ def test_a_model_whose_backward_alone_mixes_tokens_is_refused():
 @pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the family")
 def test_a_model_that_magnifies_rounding_is_not_taken_for_inexact(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    assert prove(import_module("census_families").build("dory")) == prove(tiny())
+    assert prove(import_module("census_families").build("dory")).fault is None
 
 
 def test_lora_on_stacked_experts_passes_the_check_every_time():

@@ -30,7 +30,7 @@ from lit_cp.transforms.outputs import IGNORED
 __all__ = ["Proof", "brief", "find_fault", "find_fusion_fault", "probe_batch", "prove", "refusal", "relative_error"]
 
 TOLERANCE = 2e-4  # relative; fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
-GRADIENT_TOLERANCE = 1e-3  # or more, in a model that is seen to magnify rounding
+GRADIENT_TOLERANCE = 1e-3  # both give way in a model that is seen to magnify rounding beyond them
 _TILE = 9  # so that each shard of the probe has two
 _LARGEST_TRAINED = 2**21  # a larger parameter gets no gradient, which would take memory; those before it still do
 
@@ -163,19 +163,18 @@ def _fault(
     floor = 1e-2 * max(
         (float(expected[name].abs().max()) for name in gradients), default=0
     )  # some are 0 but for rounding
+    jittered = cache(lambda: _observe(_with_rounded_embeddings(model), batch))
 
-    @cache
-    def rounding() -> float:
-        jittered = _observe(_with_rounded_embeddings(model), batch)
-        return max(relative_error(jittered[name], expected[name], floor) for name in gradients)
+    def rounding(names: list[str], floor: float) -> float:
+        return max(relative_error(jittered()[name], expected[name], floor) for name in names)
 
     for name, whole in expected.items():
         if name in gradients:  # ranks average them
             size = relative_error(torch.stack([shard[name] for shard in shards]).mean(0), whole, floor)
-            is_exact = size <= GRADIENT_TOLERANCE or size <= rounding()
+            is_exact = size <= GRADIENT_TOLERANCE or size <= rounding(gradients, floor)
         else:
             size = max(relative_error(shard[name], whole) for shard in shards)
-            is_exact = size <= TOLERANCE
+            is_exact = size <= TOLERANCE or size <= rounding([name], 0)
         if not is_exact:
             cause = _likely_cause(model) or "something other than attention depends on other tokens, or on their index"
             return f"{cause}; sharding changed its {name} by {size:.1e} on the probe"
