@@ -22,7 +22,7 @@ from pathlib import Path
 from lit_cp.strategy.checkpoints import finding
 from lit_cp.strategy.checkpoints.location import Location
 
-STEPS, PATIENCE = 40, 60  # seconds that an attempt may take to end
+STEPS, PATIENCE = 40, 120  # seconds that an attempt may take to end
 ARGUMENTS = [
     "--model.overrides={attention_dropout: 0.1, hidden_size: 64, intermediate_size: 64}",
     "--data.seq_len=96",

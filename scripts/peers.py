@@ -109,8 +109,8 @@ def torch_ring(work: Workload, device: torch.device) -> Pass | None:
 
 
 def deepspeed_ulysses(work: Workload, device: torch.device) -> Pass | None:
-    """Needs `pip install deepspeed`."""
-    if find_spec("deepspeed") is None:
+    """Needs `pip install deepspeed`, and a KV head for each rank."""
+    if find_spec("deepspeed") is None or work.kv_heads < dist.get_world_size():
         return None
     import deepspeed
     from deepspeed.sequence.layer import DistributedAttention
