@@ -70,6 +70,11 @@ def describe_difference(facts_by_rank: Mapping[int, Mapping[str, Any]]) -> str:
     )
 
 
+def brief(error: BaseException) -> str:
+    """One line, for a verdict that ranks pass to each other."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+
+
 @contextmanager
 def failing_together(group: dist.ProcessGroup, operation: str) -> Iterator[None]:
     """If the body raises on any rank, raise on all of them."""

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lit_cp.comm.agreement import gather_objects
+from lit_cp.comm.agreement import brief, gather_objects
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import Ring, Saved
 from lit_cp.kernels.base import Kernel, Kind, Softmax
@@ -77,7 +77,7 @@ def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel's
     except Exception as error:
-        return Verdict(f"it fails ({type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]})")
+        return Verdict(f"it fails ({brief(error)})")
 
 
 def _fault(kernel: Kernel, kind: Kind, tokens: int) -> str | None:

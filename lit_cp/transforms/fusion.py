@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lit_cp import private
+from lit_cp.comm.agreement import brief
 from lit_cp.transforms.anatomy import Block
 from lit_cp.transforms.modules import Wrappers, has_foreign_hooks, has_inner_units
 from lit_cp.transforms.rehearsal import Call, Together, difference, rehearsing
@@ -123,7 +124,3 @@ class Fusion:
         warn(
             f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
         )
-
-
-def brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.attention import UnsupportedModelError
 from lit_cp.models.hf.describe import describe
@@ -21,7 +22,7 @@ from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.stand_in import VOCABULARY, quietly, stand_in, structure
 from lit_cp.models.hf.thread_ring import ThreadGroup, attend_gathered, on_threads
 from lit_cp.transforms.anatomy import Claim
-from lit_cp.transforms.fusion import Fusion, brief
+from lit_cp.transforms.fusion import Fusion
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.options import Options

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from lit_cp.comm.agreement import brief
 from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing, by_name, holding
 from lit_cp.private import hook_tables, tree_leaves
 from lit_cp.transforms.anatomy import Head
-from lit_cp.transforms.fusion import brief
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.loss import FusedLoss
 from lit_cp.transforms.modules import wrap_forward
