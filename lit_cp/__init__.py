@@ -14,7 +14,7 @@ if _TYPE_CHECKING:
     from lit_cp.context.ulysses import ulysses
     from lit_cp.strategy.fabric import FabricContextParallelStrategy
     from lit_cp.strategy.trainer import ContextParallelStrategy
-    from lit_cp.transforms.outputs import token_log_probs
+    from lit_cp.transforms.tokens import token_entropy, token_kl, token_log_probs
 
 __all__ = [
     "ContextParallelGroup",
@@ -25,6 +25,8 @@ __all__ = [
     "all_to_all_async",
     "attention",
     "keep_attention",
+    "token_entropy",
+    "token_kl",
     "token_log_probs",
     "ulysses",
 ]
@@ -39,7 +41,9 @@ _MODULES = {
     "all_to_all_async": "comm.collectives",
     "attention": "context.attention",
     "keep_attention": "context.attention",
-    "token_log_probs": "transforms.outputs",
+    "token_entropy": "transforms.tokens",
+    "token_kl": "transforms.tokens",
+    "token_log_probs": "transforms.tokens",
     "ulysses": "context.ulysses",
 }
 

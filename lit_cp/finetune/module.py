@@ -12,7 +12,8 @@ from lit_cp.finetune.base import FineTuned
 from lit_cp.finetune.base import rate_factor as rate_factor
 from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
 from lit_cp.finetune.preferences import pair_losses, pair_margins
-from lit_cp.transforms.outputs import IGNORED, token_log_probs
+from lit_cp.transforms.outputs import IGNORED
+from lit_cp.transforms.tokens import token_log_probs
 
 Batch = dict[str, Tensor]
 

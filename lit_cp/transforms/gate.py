@@ -12,6 +12,7 @@ from torch.distributed.fsdp import (
     FSDPModule,
     register_fsdp_forward_method,
 )
+from torch.utils.module_tracker import ModuleTracker
 
 from lit_cp import private
 from lit_cp.transforms.fsdp import local_part
@@ -53,7 +54,7 @@ class Gate:
             raise
         finally:
             self._open = False
-            if not torch.is_grad_enabled():  # no backward will come to reshard it
+            if not (torch.is_grad_enabled() or _in_backward()):  # no backward will come to reshard it
                 self.reshard()
 
     def attach(self, root: Any) -> None:
@@ -148,6 +149,11 @@ class Gate:
             for unit in units:
                 unit.set_reshard_after_forward(unit is not self.root, recurse=False)
                 unit.reshard()
+
+
+def _in_backward() -> bool:
+    """There, ranks recompute different numbers of tiles, so a call must not communicate."""
+    return ModuleTracker().is_bw
 
 
 def _users_of_the_root(module: nn.Module) -> list[nn.Module]:

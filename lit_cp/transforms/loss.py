@@ -4,7 +4,7 @@ Here `hidden` is `[tokens, width]`, and every token has a target.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -61,6 +61,13 @@ class FusedLoss:
         """Each token's log-probability in fp32, or their sum."""
         linear = self.projection.linear
         return _LogProbs.apply(self, summed, torch.is_grad_enabled(), targets, hidden, linear.weight, linear.bias)
+
+    def at(self, temperature: float) -> "FusedLoss":
+        """With the logits divided by it. That is not compiled, since each temperature would need its own graph."""
+        if temperature == 1:
+            return self
+        scale, softcap = self.projection.scale / temperature, self.projection.softcap
+        return FusedLoss(replace(self.projection, scale=scale, softcap=softcap and softcap / temperature), self.tile)
 
     def sweep(
         self, inputs: tuple[Any, ...], dtype: torch.dtype, targets: Tensor, wanted: list[bool], factors: Tensor

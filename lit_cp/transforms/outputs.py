@@ -1,13 +1,61 @@
 """A model's output whose long tensors stay sharded until they are read."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100
+
+
+class Tokens(Protocol):
+    """Moves values between `[batch, width, ...]` and the row of tokens that this rank computes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def shard(self, x: Tensor) -> Tensor: ...
+
+    def gather(self, x: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _AllTokens:
+    shape: tuple[int, ...]
+
+    def shard(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1)[None]
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x.unflatten(0, self.shape)
+
+
+@dataclass(frozen=True)
+class LazyLogits:
+    """The logits of this rank's tokens, as the means to make any tile of them. The defaults suit ones that exist."""
+
+    hidden: Tensor  # [1, tokens, width]
+    tokens: Tokens
+    tile: int | None
+    has_grad: bool
+    deal: object = None  # equal for two passes that give every rank the same tokens; None if not sharded
+    of: Callable[[Tensor], Tensor] = lambda tile: tile
+    with_weights: Callable[[Callable[[], Tensor]], Tensor] = lambda fn: fn()  # the next one and `of` work inside it
+    parameters: Callable[[], Iterable[Tensor]] = tuple
+
+    @classmethod
+    def existing(cls, logits: Tensor, tile: int) -> "LazyLogits":
+        tokens = _AllTokens(tuple(logits.shape[:2]))
+        return cls(tokens.shard(logits), tokens, tile, logits.requires_grad)
+
+    def hidden_like(self, other: "LazyLogits") -> Tensor:
+        """For the tokens that `other` holds on this rank."""
+        if self.deal == other.deal:
+            return self.hidden
+        return other.tokens.shard(self.tokens.gather(self.hidden[0]))[:, : other.hidden.shape[1]]
 
 
 class ShardedOutput:
@@ -21,9 +69,10 @@ class ShardedOutput:
         kind: type,
         eager: dict[str, Any],
         lazy: dict[str, Callable[[], Any]],
-        log_probs: Callable[[Tensor], Tensor] | None = None,
+        log_probs: Callable[[Tensor, float], Tensor] | None = None,  # of targets, at a temperature
+        lazy_logits: LazyLogits | None = None,
     ) -> None:
-        self.kind, self.log_probs = kind, log_probs
+        self.kind, self.log_probs, self.lazy_logits = kind, log_probs, lazy_logits
         self.eager = {name: value for name, value in eager.items() if value is not None and name not in lazy}
         self._lazy = dict(lazy)
 
@@ -74,28 +123,12 @@ class ShardedOutput:
         return f"ShardedOutput({self.kind.__name__}, {self.keys()})"
 
 
-def token_log_probs(output: Any, labels: Tensor) -> Tensor:
-    """`[batch, tokens]` in fp32: entry t is the log-probability of `labels[:, t]`, given the tokens before it.
-
-    It is 0 at the first position and where the label is -100. `output` is what a causal language model returned.
-    Under the strategy no full logits are formed, and every rank gets the whole result.
-    """
-    if isinstance(output, ShardedOutput) and output.log_probs is not None:
-        predicted = output.log_probs(next_tokens(labels))
-    elif output.logits.shape[:2] != labels.shape:
-        raise ValueError(
-            f"labels must have the input's shape, {tuple(output.logits.shape[:2])}, not {tuple(labels.shape)}."
-        )
-    else:
-        predicted = log_probs_of(output.logits, next_tokens(labels))
-    return F.pad(predicted[:, :-1], (1, 0))
-
-
 def next_tokens(labels: Tensor, ignored: int = IGNORED) -> Tensor:
     """What each position should predict."""
     return F.pad(labels[:, 1:], (0, 1), value=ignored)
 
 
-def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
-    losses = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
+def log_probs_of(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
     return -losses.view(targets.shape)

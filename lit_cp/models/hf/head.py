@@ -4,6 +4,7 @@ A head that is a weight gets the fused loss. Any other turns a tile into logits 
 backbone that merely returns the tile, so that adapters and the like apply without lit_cp knowing of them.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,9 +22,9 @@ from lit_cp.transforms.anatomy import Head
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.loss import FusedLoss
 from lit_cp.transforms.modules import wrap_forward
-from lit_cp.transforms.outputs import IGNORED, ShardedOutput, log_probs_of, next_tokens
+from lit_cp.transforms.outputs import IGNORED, LazyLogits, ShardedOutput, log_probs_of, next_tokens
 from lit_cp.transforms.rehearsal import Call, difference
-from lit_cp.transforms.tiling import tiled
+from lit_cp.transforms.tiling import current_autocast, tiled
 
 _TRIAL_TOKENS = 24
 
@@ -74,15 +75,30 @@ class ShardedHead:
         def logits() -> Tensor:
             return call.packing.gather(self._logits(call, call.local.last_hidden_state)[0])
 
-        def log_probs(targets: Tensor) -> Tensor:
-            rows, values, _ = self._log_probs(call, targets, summed=False)
+        def log_probs(targets: Tensor, temperature: float) -> Tensor:
+            rows, values, _ = self._log_probs(call, targets, summed=False, temperature=temperature)
             mine = values.new_zeros(call.packing.tokens).index_copy(0, rows, values)
             return call.packing.gather(mine, zero_is_exact=True)
 
         later = partial(self._boundary.later, uses_weights=True)
         lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
-        sharded = ShardedOutput(type(output), dict(output), lazy | {"logits": later(logits)}, later(log_probs))
+        lazy["logits"] = later(logits)
+        sharded = ShardedOutput(type(output), dict(output), lazy, later(log_probs), self._lazy_logits(call))
         return sharded if wants_dict else sharded.to_tuple()
+
+    def _lazy_logits(self, call: _Pass) -> LazyLogits:
+        packing, has_grad = call.packing, torch.is_grad_enabled()
+        autocast = current_autocast(packing.device.type)
+
+        def of(tile: Tensor) -> Tensor:
+            with autocast(), torch.set_grad_enabled(has_grad):
+                return self._logits(call, tile)
+
+        # The gate opens in the reader's gradient mode, so that backward finds even a frozen teacher's head gathered.
+        with_weights = partial(self._boundary.gate, self._boundary.later(operator.call, uses_weights=True))
+        hidden = call.local.last_hidden_state[:, : packing.tokens]
+        deal = packing.kept.numpy().tobytes(), packing.layout.facts("a forward pass")
+        return LazyLogits(hidden, packing, self._setting.loss_tile, has_grad, deal, of, with_weights, self._parameters)
 
     def _loss(
         self,
@@ -107,13 +123,15 @@ class ShardedHead:
         divisor = max(count, 1) if num_items_in_batch is None else num_items_in_batch
         return -self._boundary.group.all_reduce(total) / divisor
 
-    def _log_probs(self, call: _Pass, targets: Tensor, summed: bool) -> tuple[Tensor, Tensor, int]:
+    def _log_probs(
+        self, call: _Pass, targets: Tensor, summed: bool, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor, int]:
         """This rank's labelled rows, their log-probabilities or the sum, and the whole batch's number of labels."""
         rows, mine, count = call.packing.labelled(targets, self._vocabulary())
         hidden = call.local.last_hidden_state.index_select(1, rows)
         if (fused := self._fused_loss(call, hidden)) is not None:
-            return rows, fused(hidden[0], mine, summed), count
-        values = self._in_tiles(call, hidden, mine)
+            return rows, fused.at(temperature)(hidden[0], mine, summed), count
+        values = self._in_tiles(call, hidden, mine, temperature)
         return rows, values.sum() if summed else values, count
 
     def _vocabulary(self) -> int | None:
@@ -121,14 +139,17 @@ class ShardedHead:
         weight = getattr(self._head.module, "weight", None)
         return weight.shape[0] if isinstance(weight, Tensor) and hasattr(self._head.module, "out_features") else None
 
-    def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         def of_tile(tile: Tensor, which: slice) -> Tensor:
-            return log_probs_of(self._logits(call, tile), targets[None, which])
+            return log_probs_of(self._logits(call, tile), targets[None, which], temperature)
 
         if (size := self._setting.loss_tile) is None or len(targets) <= size:
             return of_tile(hidden, slice(None))[0]
-        outside = {p: None for part in self._boundary.outside_blocks for p in part.parameters(recurse=False)}
-        return tiled(of_tile, hidden, size, outside)[0]
+        return tiled(of_tile, hidden, size, self._parameters())[0]
+
+    def _parameters(self) -> list[Tensor]:
+        """Those that making logits may use."""
+        return list({p: None for part in self._boundary.outside_blocks for p in part.parameters(recurse=False)})
 
     def _fused_loss(self, call: _Pass, hidden: Tensor) -> FusedLoss | None:
         """If the head is still the bare weight that was described, and the fused loss has matched it here."""
