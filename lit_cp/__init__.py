@@ -9,7 +9,9 @@ from lit_cp.strategy import signals as _signals
 if _TYPE_CHECKING:
     from lit_cp.comm.collectives import all_to_all, all_to_all_async
     from lit_cp.context.attention import attention, keep_attention
+    from lit_cp.context.chain import chain_states
     from lit_cp.context.group import ContextParallelGroup
+    from lit_cp.context.halo import halo
     from lit_cp.context.layout import Layout
     from lit_cp.context.ulysses import ulysses
     from lit_cp.strategy.fabric import FabricContextParallelStrategy
@@ -24,6 +26,8 @@ __all__ = [
     "all_to_all",
     "all_to_all_async",
     "attention",
+    "chain_states",
+    "halo",
     "keep_attention",
     "token_entropy",
     "token_kl",
@@ -40,6 +44,8 @@ _MODULES = {
     "all_to_all": "comm.collectives",
     "all_to_all_async": "comm.collectives",
     "attention": "context.attention",
+    "chain_states": "context.chain",
+    "halo": "context.halo",
     "keep_attention": "context.attention",
     "token_entropy": "transforms.tokens",
     "token_kl": "transforms.tokens",

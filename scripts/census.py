@@ -33,6 +33,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.models.hf.check import brief, find_fault
+from lit_cp.models.hf.describe import describe
 from lit_cp.models.parallelize import parallelize
 from lit_cp.transforms import fusion
 from lit_cp.transforms.mesh import Mesh, build_mesh
@@ -46,6 +47,8 @@ def gradients(model: Any) -> dict[str, torch.Tensor]:
     ids = torch.randint(3, 96, (3, 70), generator=torch.Generator().manual_seed(1))
     mask = torch.ones_like(ids)
     mask[1, :51] = mask[2, 9:] = 0
+    if any(mixer.kind == "unknown" for mixer in describe(model).mixers):  # on one device RWKV reads its padding
+        mask[1] = mask[1].flip(0)
     labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
     loss = model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss
     loss.backward()

@@ -16,12 +16,15 @@ TINY = {
     "dense_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
     16: "head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels global_head_dim hidden_size_per_layer_input "
     "swa_head_dim qk_head_dim mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window mamba_n_heads mamba_num_heads mamba_d_state",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window mamba_n_heads mamba_num_heads mamba_d_state "
+    "linear_key_head_dim linear_head_dim ssm_state_size state_size",
+    12: "linear_value_head_dim",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads "
     "decoder_attention_heads encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
-    "moe_num_experts swa_num_attention_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts swa_num_key_value_heads zero_expert_num",
-    1: "n_group n_shared_experts topk_group first_k_dense_replace n_groups",
+    "moe_num_experts swa_num_attention_heads linear_num_value_heads linear_num_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts swa_num_key_value_heads zero_expert_num "
+    "linear_num_key_heads num_experts_per_token",
+    1: "n_group n_shared_experts topk_group first_k_dense_replace n_groups num_expert_group",
     0: "num_kv_shared_layers pad_token_id",
 }
 SIZES = {name: size for size, names in TINY.items() for name in names.split()}
@@ -56,6 +59,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds_dim": (16, 48)},
     "xlm": {"emb_dim": 64},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_dt_rank": 4, "num_hidden_layers": 5}
+    | {"layers_block_type": ["linear_attention", "hybrid"] * 2 + ["linear_attention"]},
+    "zamba2": {"attention_hidden_size": 128, "layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -97,4 +103,6 @@ def build(family: str, auto: type = transformers.AutoModelForCausalLM) -> PreTra
     with torch.no_grad():
         for parameter in model.parameters():  # so that nothing hides behind a zero
             parameter.add_(torch.randn_like(parameter) * 0.08 * (parameter.ndim > 1 or not parameter.any()))
+        for rates in (parameter for name, parameter in model.named_parameters() if name.endswith("A_log")):
+            rates.uniform_(-5, -3)  # a state that is soon forgotten hides its faults
     return model

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_cp.comm.agreement import agree
-from lit_cp.comm.collectives import all_reduce
-from lit_cp.comm.exchange import Post, ToPeers, nowhere
+from lit_cp.comm.collectives import Route, all_reduce
+from lit_cp.comm.exchange import Post, Shape, ToPeers, nowhere
 from lit_cp.comm.groups import split
 from lit_cp.context.arguments import checked_mask
 from lit_cp.context.layout import Layout
@@ -120,6 +120,10 @@ class ContextParallelGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         """The differentiable sum over the group: it turns a loss over local tokens into the whole sequence's."""
         return all_reduce(x, self.process_group)
+
+    def route(self, sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]]) -> list[list[Tensor]]:
+        """Send `sends[r]` to each rank r, which sends tensors of `shapes[r]` here. The result is `[tensor][rank]`."""
+        return Route(self.process_group, sends, shapes).wait()
 
     def agree(self, facts: dict[str, Any]) -> None:
         """Raise on every rank if `facts` differ between them."""

@@ -1,5 +1,7 @@
 """Which tokens of one sequence each rank owns, and which of them see each other."""
 
+import copy
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -7,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_cp.comm.collectives import Route
 from lit_cp.kernels import rows
 from lit_cp.plan.mask import Band, Mask, Slice
 from lit_cp.plan.partition import even_sizes, partition
+from lit_cp.plan.runs import Run, runs_in
 from lit_cp.plan.schedule import Rows
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ class Layout:
         positions: where this rank's tokens stand in the whole sequence, ascending, as a CPU tensor.
         sizes: how many tokens each rank owns.
         ulysses_size: how many ranks pool their tokens and share out the heads.
+        runs: this rank's tokens as runs of single documents. Each has its `tokens`, its `document` and its `rows`.
+        cut_runs: those whose documents go on elsewhere.
     """
 
     def __init__(
@@ -46,7 +50,8 @@ class Layout:
         ring_tokens = [sum(map(len, held)) for held in owned]
         self.sizes = [size for tokens in ring_tokens for size in even_sizes(tokens, ulysses_size)]
         self.local_tokens, self.ring_tokens = self.sizes[group.rank], ring_tokens[group.rank // ulysses_size]
-        self._dealt_by = dealt_by
+        self._dealt_by, self._owned = dealt_by, owned
+        self._agreed: set[str] = set()
 
         runs = [run for held in owned for run in held]
         starts = list(accumulate(map(len, runs), initial=0))
@@ -57,6 +62,25 @@ class Layout:
         self._rank_order = Rows(tuple(runs))
         self._sequence_order = Rows(tuple(range(at, at + len(run)) for run, at in in_order))
         self.positions = rows.index(self._mine, torch.device("cpu")).clone()
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        return list(runs_in(self._mine.runs, self.bounds))
+
+    @property
+    def cut_runs(self) -> list[Run]:
+        return self.cut_runs_by_rank[self.group.rank]
+
+    @cached_property
+    def cut_runs_by_rank(self) -> list[list[Run]]:
+        held = (part for runs in self._owned for part in Rows(runs).split(self.ulysses_size))
+        return [[run for run in runs_in(part.runs, self.bounds) if run.is_cut] for part in held]
+
+    def masked(self, mask: Mask) -> "Layout":
+        """The same tokens on the same ranks, for a layer with another mask."""
+        other = copy.copy(self)
+        other.mask, other.mask_table = mask, table_of(mask)
+        return other
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
@@ -73,7 +97,7 @@ class Layout:
         dim %= x.ndim
         shapes = [(*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in self.sizes]
         self.group.agree(self.facts("layout.gather") | {"rank 0's shape": shapes[0], "the dtype": x.dtype})
-        (parts,) = Route(self.group.process_group, [[x]] * self.group.size, [[shape] for shape in shapes]).wait()
+        (parts,) = self.group.route([[x]] * self.group.size, [[shape] for shape in shapes])
         return self.to_sequence_order(torch.cat(parts, dim), dim)
 
     def to_sequence_order(self, x: Tensor, dim: int) -> Tensor:
@@ -85,6 +109,19 @@ class Layout:
 
     def facts(self, operation: str) -> dict[str, Any]:
         return layout_facts(operation, self._dealt_by, self.ulysses_size)
+
+    def agree_once(self, operation: str, options: dict[str, Any]) -> None:
+        """Compare the documents and `options` with the other ranks', unless a layer before this one has."""
+        if (key := repr((operation, options))) not in self._agreed:
+            self.group.agree(self.facts(operation) | {"cu_seqlens": self.bounds} | options)
+            self._agreed.add(key)
+
+    def require_local(self, operation: str, x: Tensor) -> None:
+        if x.ndim < 2 or x.shape[1] != self.local_tokens:
+            raise ValueError(
+                f"{operation} needs [batch, tokens, ...] with this rank's {self.local_tokens} of the {self.seq_len} "
+                f"tokens, but the shape is {tuple(x.shape)}; layout.shard gives them."
+            )
 
     def __repr__(self) -> str:
         return f"Layout(seq_len={self.seq_len}, documents={len(self.bounds) - 1}, causal={self.causal}, {self.group})"

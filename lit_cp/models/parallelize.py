@@ -118,7 +118,10 @@ def _wrap(
     """Context parallelism, and all that is done to each layer."""
     options, heads = setting.options, []
     own_stream = partial(rng.on_own_stream, dist.get_rank(mesh.replicas), mesh.device)
-    hooks = {"run_backbone": own_stream, "check_batch": partial(require_same_batch, mesh=mesh)}
+    hooks: dict[str, Any] = {"run_backbone": own_stream, "check_batch": partial(require_same_batch, mesh=mesh)}
+    hooks["with_data_ranks"] = lambda x: (
+        [x] if gate.is_holding or mesh.data.size() == 1 else gather_objects(x, mesh.data)
+    )
     for anatomy in (*models, rest):
         compiler = _users_compiler(module, anatomy.model)
         fuses = options.fuse is True or (options.fuse == "auto" and mesh.device.type == "cuda" and anatomy.repeatable)

@@ -38,7 +38,7 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Mask:
-    """Slices that share no pair, in the order of their first queries. Every token sees itself."""
+    """Slices that share no pair, in the order of their first queries. Every token is a query of one."""
 
     slices: tuple[Slice, ...]
 
@@ -64,6 +64,23 @@ class Mask:
             return self
         narrowed = (Slice(q, k, Band(max(a, 1 - window), min(b, window - 1))) for q, k, (a, b) in self.slices)
         return Mask(tuple(piece for piece in narrowed if piece.band.nearest <= piece.band.farthest))
+
+    def reaching(self, window: int, in_blocks: bool) -> "Mask":
+        """A window on the earlier keys alone. Unless `in_blocks`, a bidirectional range still sees all of itself."""
+        slices = [Slice(q, k, Band(nearest, min(farthest, window - 1))) for q, k, (nearest, farthest) in self.slices]
+        if not in_blocks:
+            slices += [Slice(q, k, Band(window, FAR)) for q, k, band in self.slices if band == LATER_KEYS]
+        return Mask(tuple(sorted(slices, key=lambda piece: piece.q.start)))
+
+    def with_keys(self, keys: Sequence[range]) -> "Mask":
+        """Only these keys, which ascend, as when an encoder's rows are padded. Each document must keep one."""
+        starts = [run.start for run in keys]
+
+        def kept(k: range) -> Iterator[range]:
+            near = keys[max(bisect_right(starts, k.start) - 1, 0) : bisect_left(starts, k.stop)]
+            return filter(None, (overlap(k, run) for run in near))
+
+        return Mask(tuple(Slice(q, part, band) for q, k, band in self.slices for part in kept(k)))
 
     @property
     def tokens(self) -> int:

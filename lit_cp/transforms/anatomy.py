@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from lit_cp.transforms.tensor import Region
 
-Claim = Literal["fused head", "tiles"]  # what a model can train without, if the check does not bear it out
+Claim = Literal["fused head", "tiles", "state passing"]  # what a model can train without, if the check fails
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """A place where tokens meet. The sizes are attention's, before tensor parallelism, and 0 where unknown."""
+    """A place where tokens meet. The sizes are attention's, before tensor parallelism, and 0 where unknown.
+
+    One of an unknown kind runs on gathered documents.
+    """
 
     module: nn.Module
     kind: Literal["attention", "convolution", "scan", "unknown"]
@@ -43,6 +46,10 @@ class Block:
     mlps: tuple[nn.Module, ...] = ()
     experts: tuple[nn.Module, ...] = ()
 
+    @property
+    def is_hybrid(self) -> bool:
+        return any(mixer.kind != "attention" for mixer in self.mixers)
+
     def __str__(self) -> str:
         parts = {"norms": self.norms, "MLP": self.mlps, "experts": self.experts}
         lines = [type(self.module).__name__, *(f"    mixer: {mixer}" for mixer in self.mixers)]
@@ -69,6 +76,8 @@ class Head:
     shape: tuple[int, ...]  # of its weight: the vocabulary, and the width
     takes_tiles: bool  # the model's forward gives the logits of whichever hidden states its backbone returns
     projection: Projection | None = None  # if the head is that simple
+    is_masked: bool = False  # each position predicts its own label, and not the next
+    asks_for_loss: bool = True  # the model calls its `loss_function`; otherwise it is run without its labels
 
     @property
     def vocabulary(self) -> int:
@@ -97,6 +106,7 @@ class Anatomy:
     regions: tuple[Region, ...] = ()
     repeatable: bool = False  # its layers are known to change nothing but their result when they run
     norms: tuple[nn.Module, ...] = ()  # outside the layers
+    causal: bool = True
 
     @property
     def blocks(self) -> list[Block]:
@@ -105,6 +115,10 @@ class Anatomy:
     @property
     def mixers(self) -> list[Mixer]:
         return [mixer for stack in self.stacks for block in stack for mixer in block.mixers]
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(block.is_hybrid for block in self.blocks)
 
     @property
     def attention(self) -> Mixer | None:
@@ -121,9 +135,13 @@ class Anatomy:
         if "fused head" in claims and self.head is not None:
             found = replace(found, head=replace(self.head, projection=None))
         if "tiles" in claims:
-            stacks = tuple(tuple(replace(block, norms=(), mlps=()) for block in stack) for stack in self.stacks)
-            found = replace(found, stacks=stacks, norms=())
+            found = replace(found._with_blocks(lambda block: replace(block, norms=(), mlps=())), norms=())
+        if "state passing" in claims:
+            found = found._with_blocks(lambda block: replace(block, mixers=tuple(map(_gathered, block.mixers))))
         return found
+
+    def _with_blocks(self, change: Callable[[Block], Block]) -> "Anatomy":
+        return replace(self, stacks=tuple(tuple(map(change, stack)) for stack in self.stacks))
 
     def attention_flops(self, length: int) -> float:
         """Of a forward pass over one causal document."""
@@ -148,6 +166,10 @@ class Anatomy:
             lines += [f"{label}: {count} × {text}" for text, count in alike.items()]
         lines += [f"head: {self.head or 'run as it is, on every token'}"] if self.boundary else []
         return "\n".join(lines)
+
+
+def _gathered(mixer: Mixer) -> Mixer:
+    return mixer if mixer.kind == "attention" else replace(mixer, kind="unknown")
 
 
 def _names(modules: Iterable[nn.Module]) -> str:

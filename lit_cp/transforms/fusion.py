@@ -57,13 +57,13 @@ class Fusion:
     def wrappers(self, block: Block, call: Call, run: Callable[..., Any], tiled: bool) -> Wrappers:
         """What makes this call of the block fused. `run(wrappers, ...)` runs the block.
 
-        A block is one graph unless it has tiles, experts or a user's hooks inside. Then each of its parts is one.
+        A block is one graph unless it has tiles, experts, a scan or a user's hooks inside. Then each part is one.
         """
         if has_inner_units(block.module) or not private.can_compile():
             return {}
-        parts = [*(mixer.module for mixer in block.mixers), *block.norms, *block.mlps]
+        parts = [*(mixer.module for mixer in block.mixers if mixer.kind == "attention"), *block.norms, *block.mlps]
         units = [block.module]
-        if tiled or block.experts or has_foreign_hooks(block.module):
+        if tiled or block.experts or block.is_hybrid or has_foreign_hooks(block.module):
             units = [part for part in parts if not has_foreign_hooks(part)]
         keys: dict[nn.Module, Any] = {unit: (block.kind, type(unit)) for unit in units}
         case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)

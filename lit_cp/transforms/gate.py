@@ -57,6 +57,11 @@ class Gate:
             if not (torch.is_grad_enabled() or _in_backward()):  # no backward will come to reshard it
                 self.reshard()
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether every parameter stays gathered, so that data ranks need not run in step."""
+        return self._holding
+
     def attach(self, root: Any) -> None:
         """Take over from FSDP's own hooks on `root.forward`, which assume that it runs once in a step."""
         private.remove_forward_hooks(root)

@@ -51,7 +51,7 @@ def test_layers_are_described_by_their_parts():
         "convolution",
         "attention",
     ]
-    assert {mixer.kind for mixer in describe(tiny("mamba")).mixers} == {"scan"}
+    assert {mixer.kind for mixer in describe(tiny("mamba")).mixers} == {"unknown"}
     own = Own()
     assert [block.module for block in plain.describe(own).blocks] == list(own.blocks)
 

@@ -184,13 +184,8 @@ def with_a_token_shift():
 
 
 REFUSED = {
-    "mamba.*recurrent": partial(tiny, "mamba"),
-    "lfm2.*convolution": partial(tiny, "lfm2", layer_types=["conv", "full_attention"]),
-    "rwkv.*recurrent": partial(tiny, "rwkv"),
     "bloom.*ALiBi": partial(tiny, "bloom"),
-    "roberta.*index": partial(tiny, "roberta", is_decoder=True, pad_token_id=1),
-    "bert.*not causal": partial(tiny, "bert", "AutoModelForMaskedLM"),
-    "llama4_text.*temperature": partial(tiny, "llama4_text", intermediate_size_mlp=48, **EXPERTS),
+    "mpnet.*attention interface": partial(tiny, "mpnet", "AutoModelForMaskedLM", pad_token_id=1),
     "opt.*layerdrop": partial(tiny, "opt", layerdrop=0.1),
     "llama.*activated LoRA": lambda: with_lora(tiny(), alora_invocation_tokens=[5]),
     "llama.*other tokens": with_a_token_shift,
@@ -212,11 +207,12 @@ def check_calls_outside_a_step():
     module, plain = Module(), tiny()
     trainer(limit_train_batches=0).fit(module, DataLoader(samples(), 2))
     ids = samples()[0]["input_ids"][None]
-    settings = {"max_new_tokens": 3, "do_sample": False, "use_cache": False}
-    assert torch.equal(module.model.generate(ids, **settings), plain.generate(ids, **settings))
+    for use_cache in (True, False):
+        settings = {"max_new_tokens": 3, "do_sample": False, "use_cache": use_cache}
+        assert torch.equal(module.model.generate(ids, **settings), plain.generate(ids, **settings))
     padded = torch.arange(37)[None] < 30
     for call, message in [
-        (lambda: module.model.generate(ids, use_cache=True), "use_cache=False"),
+        (lambda: module.model(ids, past_key_values=transformers.DynamicCache()), "cannot train with a KV cache"),
         (lambda: module.model(ids, output_attentions=True), "output_attentions"),
         (lambda: module.model(ids, attention_mask=torch.ones(1, 1, 37, 37)), "custom mask"),
         (lambda: module.model(ids, position_bias=torch.ones(3)), "position_bias"),
@@ -227,7 +223,7 @@ def check_calls_outside_a_step():
             call()
 
 
-def test_generate_works_without_a_cache_and_what_cannot_be_sharded_is_refused():
+def test_generate_works_with_and_without_a_cache_and_what_cannot_be_sharded_is_refused():
     ranks.run(2, check_calls_outside_a_step)
 
 
@@ -276,9 +272,9 @@ def test_gradients_on_real_weights(name):
 
 @pytest.mark.slow
 @pytest.mark.timeout(2400)
-def test_the_census_finds_a_hundred_families_exact_and_none_silently_wrong():
+def test_the_census_finds_140_families_exact_and_none_silently_wrong():
     script = Path(__file__).parents[2] / "scripts" / "census.py"
     table = subprocess.run(
         [sys.executable, script, "--part=gradients"], capture_output=True, text=True, check=True
     ).stdout
-    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= 100
+    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= 140

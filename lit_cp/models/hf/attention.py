@@ -1,72 +1,91 @@
 """The attention and mask functions that transformers calls in a sharded model."""
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
-from transformers.masking_utils import causal_mask_function
 
+from lit_cp.models.hf.errors import UnsupportedModelError
+from lit_cp.models.hf.masks import Rule, rule_of
 from lit_cp.models.hf.packing import Packing
-from lit_cp.models.hf.private import set_attention
+from lit_cp.models.hf.private import attention_of, set_attention
+
+T = TypeVar("T")
 
 IMPLEMENTATION = "lit_cp"
+PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get it
 
 # Tensors that layers pass on to attention, and that the packing has already accounted for.
-_HARMLESS = {"position_ids", "cache_position", "position_embeddings"}
+_HARMLESS = {"position_ids", "cache_position", "position_embeddings", "mm_token_type_ids"}
 
 
-class UnsupportedModelError(ValueError):
-    """The model, or this use of it, would not give one device's result when sharded."""
+@dataclass(frozen=True)
+class Running:
+    """A backbone's forward pass."""
+
+    packing: Packing
+    attend: Callable[..., Tensor]
+    rule: Rule | None = None  # of the one mask that the backbone was handed, in place of those that it would build
 
 
 class ShardedMask:
     """Stands where a layer expects its mask. The layout travels in it, and so reaches recomputation in backward."""
 
-    def __init__(self, packing: Packing, attend: Callable[..., Tensor], window: int | None = None) -> None:
-        self.packing, self.attend, self.window = packing, attend, window
-        self.layout = packing.layout
+    def __init__(self, running: Running, rule: Rule) -> None:
+        self.packing, self.attend = running.packing, running.attend
+        self.layout, self.window = self.packing.under(rule)
 
 
-# Set while the model's backbone runs, which is when it builds its masks. Layers never read it.
-RUNNING: ContextVar[ShardedMask | None] = ContextVar("lit_cp_running", default=None)
+# Set while the model's backbone runs, which is when it builds its masks. Recomputation never reads it.
+RUNNING: ContextVar[Running | None] = ContextVar("lit_cp_running", default=None)
 
 
-def use_attention(model: nn.Module, implementation: str) -> None:
-    """Gives the model configs of its own first, since it may share them with a model that is not being changed."""
+@contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def use_attention(
+    model: nn.Module, implementation: str, apart: Container[nn.Module] = ()
+) -> list[tuple[PreTrainedConfig, str | None]]:
+    """Returns the configs that it changed, each with what it had. Those that only modules `apart` hold stay as they are.
+
+    The model gets configs of its own first, since it may share them with a model that is not being changed.
+    """
     copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(module.__dict__.get("config"), PreTrainedConfig):
-            module.config = copy.deepcopy(module.config, copies)
-    for config in copies.values():
-        if isinstance(config, PreTrainedConfig):
-            set_attention(config, implementation)
+    holders = [module for module in model.modules() if isinstance(module.__dict__.get("config"), PreTrainedConfig)]
+    for module in holders:
+        module.config = copy.deepcopy(module.config, copies)
+    kept = {id(module.config) for module in holders if module in apart}
+    kept -= {id(module.config) for module in holders if module not in apart}
+    configs = [config for config in copies.values() if isinstance(config, PreTrainedConfig) and id(config) not in kept]
+    before = [(config, attention_of(config)) for config in configs]
+    for config in configs:
+        set_attention(config, implementation)
+    return before
 
 
-def make_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> ShardedMask:
-    running = RUNNING.get()
-    if running is None:
-        raise UnsupportedModelError("it builds an attention mask outside the forward pass of its backbone")
-    rules = set(_mask_rules(mask_function))
-    if not {"causal"} <= rules <= {"causal", "sliding_window_overlay"}:
-        raise UnsupportedModelError(
-            f"its attention mask ({', '.join(sorted(rules))}) is not causal, with or without a window"
-        )
-    return ShardedMask(running.packing, running.attend, local_size if len(rules) == 2 else None)
-
-
-def _mask_rules(function: Callable[..., Any]) -> Iterator[str]:
-    """transformers composes a mask from closures; name those that it joined with "and"."""
-    maker = function.__qualname__.split(".")[0]
-    if maker == "and_masks":
-        for part in inspect.getclosurevars(function).nonlocals["mask_functions"]:
-            yield from _mask_rules(part)
-    else:
-        yield "causal" if function is causal_mask_function else maker
+def make_mask(
+    *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **_: Any
+) -> ShardedMask | Rule:
+    if (running := RUNNING.get()) is None:  # around the decoder, on the whole batch
+        return replace(rule_of(mask_function, may_be_packed=True), padding=attention_mask)
+    if running.rule is not None:
+        return ShardedMask(running, running.rule)
+    rule = rule_of(mask_function, may_be_packed=False)
+    if rule.blocks is not None and rule.blocks.ge(0).any():
+        raise UnsupportedModelError("its decoder finds the blocks of its mask among one rank's tokens")
+    return ShardedMask(running, replace(rule, blocks=None))
 
 
 def sharded_attention(
@@ -86,21 +105,28 @@ def sharded_attention(
         raise UnsupportedModelError(f"{type(module).__name__} does not use the mask that transformers builds for it")
     if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _HARMLESS]:
         raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}, which lit_cp cannot apply")
-    packing, window = attention_mask.packing, attention_mask.window
+    packing = attention_mask.packing
     if any(x.shape[2] != packing.tokens + packing.fillers for x in (query, key)):
         raise UnsupportedModelError(f"{type(module).__name__} adds tokens of its own to attention, or pools them")
-    if window is not None and packing.has_holes:
-        raise ValueError("A sliding window cannot span padding in the middle of a row. Pad on the left or right only.")
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _with_true_temperature(module, query, packing)
 
-    q, k, v = (
-        x.transpose(1, 2)[:, : packing.tokens] if packing.fillers else x.transpose(1, 2) for x in (query, key, value)
-    )
-    out = attention_mask.attend(
-        q, k, v, packing.layout, window=window, scale=scaling, softcap=softcap or None, sinks=s_aux, dropout_p=dropout
-    )
+    q, k, v = (packing.without_fillers(x.transpose(1, 2)) for x in (query, key, value))
+    options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout_p": dropout}
+    out = attention_mask.attend(q, k, v, attention_mask.layout, window=attention_mask.window, **options)
     if packing.sighted is not None:
         out = out * packing.sighted[:, None, None]
-    return F.pad(out, (0, 0, 0, 0, 0, packing.fillers)) if packing.fillers else out, None
+    return packing.with_fillers(out), None
+
+
+def _with_true_temperature(module: Any, query: Tensor, packing: Packing) -> Tensor:
+    """Llama 4 has scaled each query by its index in this shard. It is the index in its row that counts."""
+
+    def temperature(index: Tensor) -> Tensor:
+        return torch.log1p(torch.floor((index.float() + 1) / module.floor_scale)) * module.attn_scale + 1
+
+    applied = temperature(torch.arange(query.shape[2], device=query.device))
+    return (query * (temperature(packing.columns) / applied)[:, None]).to(query.dtype)
 
 
 AttentionInterface.register(IMPLEMENTATION, sharded_attention)

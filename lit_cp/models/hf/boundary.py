@@ -3,36 +3,35 @@
 Inputs are split on the way in, and outputs are gathered when they are read. That alone makes any head exact.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial, wraps
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.hf.attention import IMPLEMENTATION, RUNNING, ShardedMask, UnsupportedModelError, use_attention
-from lit_cp.models.hf.packing import Packing
-from lit_cp.models.hf.private import attention_of
+from lit_cp.models.hf import inputs as model_inputs
+from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, holding, use_attention
+from lit_cp.models.hf.describe import towers_in
+from lit_cp.models.hf.errors import CacheError, UnshardableCallError, UnsupportedModelError
+from lit_cp.models.hf.masks import Rule
+from lit_cp.models.hf.packing import Packing, by_name
+from lit_cp.models.hf.private import attention_of, set_attention
+from lit_cp.models.hf.towers import METHODS, Towers
+from lit_cp.private import child_table
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.modules import wrap_forward
 from lit_cp.transforms.outputs import ShardedOutput
 from lit_cp.transforms.tiling import current_autocast
-
-T = TypeVar("T")
-
-_PER_TOKEN = {"input_ids", "inputs_embeds", "token_type_ids"}
-_CONSUMED = {"attention_mask", "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
-_CONSUMED |= {"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "logits_to_keep"}
 
 
 @dataclass
@@ -53,7 +52,9 @@ CROSSING: ContextVar[Crossing | None] = ContextVar("lit_cp_crossing", default=No
 class Boundary:
     """Installs the wrapper on the model's backbones.
 
+    The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
     `run_backbone` calls a function under this shard's own random stream. `check_batch` is shown the whole inputs.
+    `with_data_ranks` gives the value of each data rank that runs the model in step with this one.
     """
 
     def __init__(
@@ -64,52 +65,132 @@ class Boundary:
         run_backbone: Callable[..., Any] = lambda fn, **inputs: fn(**inputs),
         check_batch: Callable[[Any], None] = lambda inputs: None,
         attend: Callable[..., Tensor] = attention,
+        with_data_ranks: Callable[[Any], list[Any]] = lambda value: [value],
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         if not anatomy.boundary:
             raise UnsupportedModelError("it has no backbone apart from its head")
         self.model: PreTrainedModel = anatomy.model
-        self.group, self.gate = group, gate
+        self.group, self.gate, self._anatomy = group, gate, anatomy
         self._run_backbone, self._check_batch, self._attend = run_backbone, check_batch, attend
+        self._with_data_ranks = with_data_ranks
         self._flash_rules = "flash" in str(attention_of(self.model.config))
+        self._numbering = model_inputs.numbering_of(self.model)
         in_blocks = {part for block in anatomy.blocks for part in block.module.modules()}
         self.outside_blocks = [part for part in self.model.modules() if part not in in_blocks]
         # The user's own FSDP units outside the layers must see real outputs, and be called once.
         self.is_lazy = not any(isinstance(part, FSDPModule) for part in self.outside_blocks)
-        use_attention(self.model, IMPLEMENTATION)
-        for backbone in anatomy.boundary:
-            wrap_forward(backbone, torch.compiler.disable(self._backbone))
+        self.is_sharded = True  # but not during a call that runs whole on every rank
+        self._own_attention = use_attention(self.model, IMPLEMENTATION, apart=towers_in(self.model))
 
-    def _backbone(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        owners = [part for part in (self.model, *anatomy.boundary[:-1]) if any(hasattr(part, name) for name in METHODS)]
+        self._towers = Towers(owners[-1], group, run_backbone, with_data_ranks, warn) if owners else None
+        for backbone in anatomy.boundary:
+            wrap_forward(backbone, torch.compiler.disable(partial(self._backbone, backbone, backbone in owners)))
+        if self._towers is not None:
+            self._towers.watch(lambda: self.is_sharded)
+
+    def allow_whole_calls(self) -> None:
+        """Goes around all other wrappers of the model."""
+        for module in {self.model: None, self._anatomy.boundary[0]: None}:
+            wrap_forward(module, torch.compiler.disable(self._whole_if_need_be))
+        if self.model.can_generate() and hasattr(self.model, "generate"):
+            self.model.generate = wraps(self.model.generate)(partial(self._generate, self.model.generate))
+
+    def _whole_if_need_be(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Decoding with a cache runs whole on every rank. So does any call of a frozen model that cannot be sharded."""
+        try:
+            return forward(*args, **kwargs)
+        except UnshardableCallError as error:
+            decodes = isinstance(error, CacheError) and not torch.is_grad_enabled()
+            if CROSSING.get() is not None or not (decodes or not any(p.requires_grad for p in self.model.parameters())):
+                raise
+        with self._whole():
+            return forward(*args, **kwargs)
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP gathers the weights for each token, so a data rank that has finished goes on until all have."""
+        kwargs.setdefault("synced_gpus", len(self._with_data_ranks(None)) > 1)
+        settings = kwargs.get("generation_config") or self.model.generation_config
+        if kwargs.get("use_cache", settings.use_cache) is False:
+            return generate(*args, **kwargs)
+        with self._whole():
+            return generate(*args, **kwargs)
+
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        before, self.is_sharded = self.is_sharded, False
+        for config, implementation in self._own_attention:
+            set_attention(config, implementation or "eager")
+        try:
+            yield
+        finally:
+            self.is_sharded = before
+            for config, _ in self._own_attention if before else ():
+                set_attention(config, IMPLEMENTATION)
+
+    def _backbone(
+        self, module: nn.Module, merges: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         head = CROSSING.get()
         if head is not None and head.tile is not None:
             return head.tile
-        if RUNNING.get() is not None:  # one backbone inside another
+        if RUNNING.get() is not None or not self.is_sharded:  # one backbone inside another
             return forward(*args, **kwargs)
         inputs = by_name(forward, args, kwargs)
         wants_dict = self.wants_dict(inputs)
-        self._refuse_unshardable(inputs)
+        model_inputs.refuse_unshardable(inputs, self.model.config)
+        if self._towers is not None and not (merges and model_inputs.goes_beyond_text(inputs)):
+            self._towers.catch_up()
+        if merges and self._towers is not None and (self._towers.ties or model_inputs.goes_beyond_text(inputs)):
+            output = self._around_decoder(forward, inputs, head)
+        else:
+            output = self._on_shard(module, forward, inputs, head)
+        return output if wants_dict else output.to_tuple()
+
+    def _around_decoder(self, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+        output = forward(**inputs | {"use_cache": False, "return_dict": True})
+        if head is not None:
+            hidden = head.local.last_hidden_state
+            if not head.whole and not output.last_hidden_state.is_set_to(hidden[:, :1]):
+                raise UnsupportedModelError("it changes its decoder's output before the head, on the whole batch")
+            head.local = type(output)(last_hidden_state=hidden)
+        return output
+
+    def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+        rules = model_inputs.take_rules(inputs)
         self._check_batch({name: inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids")})
-        packing = Packing(inputs, self.model.config.get_text_config(), self.group, self._flash_rules)
-        local_inputs = {
-            name: packing.shard(x) if isinstance(x, Tensor) else x
-            for name, x in inputs.items()
-            if name not in _CONSUMED
-        }
-        # With a mask, transformers does not take the jumps in a shard's positions for packed documents.
-        local_inputs |= {"attention_mask": torch.ones_like(packing.position_ids, dtype=torch.bool)}
-        local_inputs |= {"position_ids": packing.position_ids, "use_cache": False, "return_dict": True}
-        with holding(RUNNING, ShardedMask(packing, self._attend)):
+        config = self.model.config.get_text_config()
+        packing = Packing(inputs, config, self.group, self._flash_rules, self._numbering, self._anatomy.causal)
+        local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
+        if self._towers is not None and self._towers.ties and "inputs_embeds" in local_inputs:
+            embeddings = local_inputs["inputs_embeds"]
+            local_inputs["inputs_embeds"] = embeddings + torch.stack(self._towers.ties).sum().to(embeddings.dtype)
+        running = Running(packing, self._attend, rules if isinstance(rules, Rule) else None)
+        if isinstance(rules, Mapping):
+            local_inputs["attention_mask"] = {name: rule and ShardedMask(running, rule) for name, rule in rules.items()}
+        if self._anatomy.is_hybrid:
+            local_inputs |= model_inputs.for_hybrids(packing, local_inputs["attention_mask"]) | {PACKING: packing}
+
+        pooler = child_table(module).get("pooler")  # it reads each row's first token, so it waits for the gather
+        with ExitStack() as stack:
+            stack.enter_context(model_inputs.hooks_on_whole_rows(self.model, inputs.get("input_ids"), packing))
+            stack.enter_context(holding(RUNNING, running))
+            if pooler is not None:
+                module.pooler = None
+                stack.callback(setattr, module, "pooler", pooler)
             local = self._run_backbone(forward, **local_inputs)
 
-        lazy = {name: self.later(partial(_gathered, packing, name, value)) for name, value in local.items()}
+        lazy = {name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()}
+        if pooler is not None:
+            lazy["pooler_output"] = self.later(lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True)
         if head is not None:
             head.packing, head.local, head.lazy = packing, local, lazy
         if head is not None and not head.whole:  # the head runs on one token, and only the rest of its output is used
             routers = {name: lazy[name] for name in local if name == "router_logits"}
             return ShardedOutput(type(local), {"last_hidden_state": local.last_hidden_state[:, :1].detach()}, routers)
         output = ShardedOutput(type(local), {}, lazy)
-        output = output if self.is_lazy else output.gathered()
-        return output if wants_dict else output.to_tuple()
+        return output if self.is_lazy else output.gathered()
 
     def later(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
         """`fn`, as it would run now: with the present autocast and gradient modes, and the root's parameters."""
@@ -118,8 +199,8 @@ class Boundary:
 
         def run(*args: Any) -> Any:
             if uses_weights and self.gate.updates != updates:
-                raise RuntimeError("Logits are computed when they are read, and the weights have changed since this "
-                                   "forward pass. Read them before the optimizer step.")  # fmt: skip
+                raise RuntimeError("Logits and pooled outputs are computed when they are read, and the weights have "
+                                   "changed since this forward pass. Read them before the optimizer step.")  # fmt: skip
             with autocast(), torch.set_grad_enabled(with_grad):
                 return self.gate(fn, *args)
 
@@ -129,21 +210,11 @@ class Boundary:
         given = inputs.pop("return_dict", None)
         return self.model.config.return_dict if given is None else given
 
-    def _refuse_unshardable(self, inputs: dict[str, Any]) -> None:
-        name = self.model.config.model_type
-        if any(inputs.get(key) is not None for key in ("cache", "past_key_values")):
-            raise UnsupportedModelError(
-                f"A sharded {name} model keeps no KV cache, which generate() and prefix tuning need. Pass "
-                "use_cache=False to generate(), which is slow, or generate from the output of `lit-cp export`."
-            )
-        if inputs.get("output_attentions") or self.model.config.output_attentions:
-            raise UnsupportedModelError("Attention weights are never formed under lit_cp. Leave out output_attentions.")
-        if unknown := [key for key, x in inputs.items() if isinstance(x, Tensor) and key not in _PER_TOKEN | _CONSUMED]:
-            raise UnsupportedModelError(
-                f"lit_cp cannot shard the {name} model's input {unknown}. Remove it from the call."
-            )
-        if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
-            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+
+def _pooled(backbone: Any, hidden: Tensor) -> Tensor:
+    if isinstance(backbone.pooler, nn.Linear):  # ALBERT's
+        return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
+    return backbone.pooler(hidden)
 
 
 def _gathered(packing: Packing, name: str, value: Any) -> Any:
@@ -156,16 +227,3 @@ def _gathered(packing: Packing, name: str, value: Any) -> Any:
         if value.ndim == 2 and len(value) == tokens:
             return packing.gather(value).flatten(0, 1)
     raise UnsupportedModelError(f"its output {name} does not hold one entry a token, and so cannot be gathered")
-
-
-def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return (dict(zip(inspect.signature(forward).parameters, args)) if args else {}) | kwargs
-
-
-@contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.hf.attention import UnsupportedModelError
+from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.private import uses_attention_interface
 from lit_cp.models.hf.shard import shard_model
@@ -36,10 +36,6 @@ _TILE = 9  # so that each shard of the probe has two
 _LARGEST_TRAINED = 2**21  # a larger parameter gets no gradient, which would take memory; those before it still do
 
 # What a short probe in evaluation mode cannot see.
-DENIED_TYPES = {
-    "llama4": "its attention temperature and chunks depend on a token's index, from 8,192 tokens on",
-    "llama4_text": "its attention temperature and chunks depend on a token's index, from 8,192 tokens on",
-}
 DENIED_SETTINGS = {
     "layerdrop": "with layerdrop, ranks would skip different layers; set it to 0",
     "decoder_layerdrop": "with decoder_layerdrop, ranks would skip different layers; set it to 0",
@@ -75,8 +71,8 @@ def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
         claims: tuple[Claim, ...] = get_args(Claim)
         if fault_without(()) is None:
             return Proof()
-        if fault := fault_without(claims):
-            return Proof(fault)
+        if fault := fault_without(claims):  # gathering a mixer may fail in a way of its own, which hides the cause
+            return Proof(fault_without(("fused head", "tiles")) if describe(copy).is_hybrid else fault)
         faults = {claim: fault_without(tuple(other for other in claims if other != claim)) for claim in claims}
         doubted = tuple((claim, fault) for claim, fault in faults.items() if fault)
         return Proof(doubted=doubted or tuple((claim, "the claims fail together") for claim in claims))
@@ -101,11 +97,15 @@ def refusal(model: PreTrainedModel, fault: str) -> UnsupportedModelError:
 
 
 def probe_batch(model: PreTrainedModel) -> dict[str, Any]:
-    """Rows with left and right padding. There are three, so that one is cut even if the model ignores its mask."""
+    """Rows with left and right padding. There are three, so that one is cut even if the model ignores its mask.
+
+    The long one is cut into three runs. A gathered mixer may ignore padding, so its model gets none on the left.
+    """
     vocabulary = min(VOCABULARY, getattr(model.config.get_text_config(), "vocab_size", VOCABULARY))
     ids = torch.randint(min(3, vocabulary - 1), vocabulary, (3, 20), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
-    mask[0, :2] = mask[1, 6:] = mask[2, 3:] = 0
+    mask[1, 6:] = mask[2, 3:] = 0
+    mask[0, :2] = any(mixer.kind == "unknown" for mixer in describe(model).mixers)
     batch = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
     if model.get_output_embeddings() is not None:
         batch["labels"] = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)
@@ -114,14 +114,12 @@ def probe_batch(model: PreTrainedModel) -> dict[str, Any]:
 
 def _denied(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
-    if config.model_type in DENIED_TYPES:
-        return DENIED_TYPES[config.model_type]
     if denied := [reason for name, reason in DENIED_SETTINGS.items() if getattr(config, name, 0)]:
         return denied[0]
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
         return "activated LoRA picks its tokens by their index in the row"
     if model.config.is_encoder_decoder:
-        return "it is an encoder-decoder model, and only causal decoders are sharded"
+        return "it is an encoder-decoder model, and only single stacks are sharded"
     return None
 
 
@@ -138,8 +136,11 @@ def _observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
             output = model(**batch)
             loss, found = output.loss, {"logits": output.logits[real], "loss": output.loss}
         else:  # any other head reads gathered hidden states, and needs no check
-            hidden = model.base_model(**batch).last_hidden_state[real]
-            loss, found = hidden.sin().mean(), {"hidden states": hidden}
+            output = model.base_model(**batch)
+            found = {"hidden states": output.last_hidden_state[real]}
+            if getattr(output, "pooler_output", None) is not None:
+                found["pooled output"] = output.pooler_output[1:]
+            loss = torch.stack([x.sin().mean() for x in found.values()]).sum()
     trained = {f"gradient of {name}": p for name, p in model.named_parameters() if p.requires_grad}
     gradients = torch.autograd.grad(loss, [*trained.values()], materialize_grads=True) if loss.requires_grad else ()
     return {name: x.detach() for name, x in found.items()} | dict(zip(trained, gradients))
@@ -192,12 +193,9 @@ def _with_rounded_embeddings(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _likely_cause(model: PreTrainedModel) -> str | None:
-    if kinds := sorted({type(mixer.module).__name__ for mixer in describe(model).mixers if mixer.kind != "attention"}):
-        names = ", ".join(kinds[:3])
-        return f"its recurrent, convolutional or linear-attention layers ({names}) mix tokens outside attention"
     if getattr(model.config, "alibi", any("alibi" in name for name in dir(type(model.base_model)))):
         return "it adds an ALiBi bias to attention"
-    if not uses_attention_interface(model):
+    if not uses_attention_interface(model) and not describe(model).is_hybrid:
         return "its attention does not go through transformers' attention interface"
     return None
 

@@ -11,13 +11,14 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.models.hf.describe_head import describe_head
+from lit_cp.models.hf.seams import seams_of
 from lit_cp.models.plain import bare_block, describe_stacks
 from lit_cp.transforms.anatomy import Anatomy, Block, Mixer
 from lit_cp.transforms.modules import is_stack, outermost
 from lit_cp.transforms.tensor import STYLES, Region, regions_of
 
 _OTHER_MIXERS = re.compile(
-    r"Mamba|Mixer|ShortConv|Recurrent|Rglru|Rwkv.*Attention|LSTM|GRU|Delta|Linear.*Att|Lightning"
+    r"Mamba|Mixer|ShortConv|Recurrent|Rglru|Rwkv.*(Attention|FeedForward)|LSTM|GRU|Delta|Linear.*Att|Lightning"
 )
 
 
@@ -27,7 +28,7 @@ def describe(model: PreTrainedModel) -> Anatomy:
         boundary, config = _backbones(model), model.config.get_text_config()
     except NotImplementedError:  # it does not say where its embeddings are
         return Anatomy(model, ())
-    others = {part for other in model.modules() if _is_tower(other, model) for part in other.modules()}
+    others = towers_in(model)
     stacks = [stack for _, stack in outermost(model, is_stack)]
     places = {layer: index for stack in stacks for index, layer in enumerate(stack)}
     decoder = describe_stacks((stack for stack in stacks if stack not in others), partial(_block, config, places))
@@ -36,7 +37,16 @@ def describe(model: PreTrainedModel) -> Anatomy:
     outer = (child for backbone in boundary for child in backbone.children() if not any(child.children()))
     norms = tuple(child for child in outer if _is_norm(child) and _takes_one_tensor(child))
     head = describe_head(model, boundary)
-    return Anatomy(model, decoder, boundary, tower, head, regions, repeatable=True, norms=norms)
+    attentions = [m.module for stack in decoder for block in stack for m in block.mixers if m.kind == "attention"]
+    causal = getattr(config, "is_causal", True) and any(
+        getattr(part, "is_causal", True) for part in attentions or [None]
+    )
+    return Anatomy(model, decoder, boundary, tower, head, regions, repeatable=True, norms=norms, causal=bool(causal))
+
+
+def towers_in(model: PreTrainedModel) -> set[nn.Module]:
+    """With all their parts."""
+    return {part for other in model.modules() if _is_tower(other, model) for part in other.modules()}
 
 
 def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:
@@ -88,13 +98,20 @@ def _mixers_in(module: nn.Module) -> Iterator[nn.Module]:
 
 def _mixer_kind(module: nn.Module) -> Literal["attention", "convolution", "scan", "unknown"]:
     """If it is a mixer."""
-    if hasattr(module, "A_log"):
-        return "scan"
-    if any(isinstance(child, nn.Conv1d) for child in module.children()):
-        return "convolution"
+    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+    if hasattr(module, "A_log") or (convolves and any(hasattr(child, "A_log") for child in module.children())):
+        return "scan" if "scan" in seams_of(module) else "unknown"
+    if convolves:
+        return "convolution" if "convolution" in seams_of(module) else "unknown"
+    if "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names:
+        return "attention"
     is_leaf = not any("attention_mask" in _parameters(child) for child in module.children())
     name = type(module).__name__
-    return "unknown" if is_leaf and _OTHER_MIXERS.search(name) and not re.search("Norm|MLP|Mlp", name) else "attention"
+    return (
+        "unknown"
+        if is_leaf and _OTHER_MIXERS.search(name) and not re.search("Norm|MLP|Mlp|LSTMFeedForward", name)
+        else "attention"
+    )
 
 
 def _mixer(module: nn.Module, config: PreTrainedConfig, index: int) -> Mixer:

@@ -29,7 +29,7 @@ class _BackboneOutput:
 
 
 def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> Head | None:
-    """None if there is no such head, or if the model computes its loss without asking its `loss_function`."""
+    """None if there is no such head, or if a causal model computes its loss without asking its `loss_function`."""
     module = model.get_output_embeddings()
     if module is None or not boundary or boundary[0] is model:
         return None
@@ -38,16 +38,20 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
     # A subclass's forward may take, do and return anything, so it is the forward underneath that is watched.
     forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
     stock = next((forward for forward in forwards if forward.__module__.startswith("transformers.")), forwards[0])
+    is_stock = stock is forwards[0] and stock.__module__.startswith("transformers.")
+    is_masked = stock.__qualname__.endswith("ForMaskedLM.forward")
     try:
         with quietly(), torch.no_grad():
             seen = _watch(model, boundary, stock)
     except Exception:
-        return Head(module, shape, takes_tiles=False)
+        return Head(module, shape, takes_tiles=False, is_masked=is_masked)
+    if is_masked:
+        takes_tiles = is_stock and not getattr(model.config, "sparse_prediction", False)
+        return Head(module, shape, takes_tiles, is_masked=True, asks_for_loss="logits" in seen)
     if "logits" not in seen:
         return None
-    takes_tiles = stock is forwards[0] and stock.__module__.startswith("transformers.")
-    is_simple = takes_tiles and _is_bare_linear(module) and _holds_nothing_else(model, boundary[0], module)
-    return Head(module, shape, takes_tiles, _fit(module, **seen) if is_simple else None)
+    is_simple = is_stock and _is_bare_linear(module) and _holds_nothing_else(model, boundary[0], module)
+    return Head(module, shape, is_stock, _fit(module, **seen) if is_simple else None)
 
 
 def _watch(model: PreTrainedModel, boundary: tuple[nn.Module, ...], forward: Any) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from lit_cp.comm.agreement import brief
-from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing, by_name, holding
+from lit_cp.models.hf.attention import holding
+from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing
+from lit_cp.models.hf.packing import by_name
 from lit_cp.private import hook_tables, tree_leaves
 from lit_cp.transforms.anatomy import Head
 from lit_cp.transforms.layers import Setting
@@ -39,7 +41,7 @@ class _Pass(Crossing):
 
 
 class ShardedHead:
-    """Installs the wrapper on the model's forward, and takes the place of transformers' causal loss."""
+    """Installs the wrapper on the model's forward, and takes the place of transformers' causal or masked loss."""
 
     def __init__(self, head: Head, boundary: Boundary, setting: Setting) -> None:
         self.trained_tokens = 0  # labels that have entered a differentiable loss; the strategy reads and resets it
@@ -49,11 +51,14 @@ class ShardedHead:
         if self._fused is not None and setting.fusion is not None:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
         self._tried: set[bool] = set()  # with and without gradients
-        if self._model.loss_function is ForCausalLMLoss:
+        self._stock_loss = ForMaskedLMLoss if head.is_masked else ForCausalLMLoss
+        if self._model.loss_function is self._stock_loss:
             self._model.loss_function = self._loss
         wrap_forward(self._model, torch.compiler.disable(self._forward))
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._boundary.is_sharded:
+            return forward(*args, **kwargs)
         inputs = by_name(forward, args, kwargs)
         keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
         takes_tiles = self._head.takes_tiles and self._boundary.is_lazy and self._model.loss_function == self._loss
@@ -65,12 +70,14 @@ class ShardedHead:
                 output = forward(*args, **kwargs)
             loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
             if inputs.get("labels") is not None and loss is not None and not keeps_some:
-                self._count(call.packing.labelled(next_tokens(on_host[inputs["labels"]]))[2], loss)
+                self._count(call.packing.labelled(self._targets(on_host[inputs["labels"]]))[2], loss)
             return output
 
         wants_dict = self._boundary.wants_dict(inputs)
+        withheld = None if self._head.asks_for_loss else inputs.pop("labels", None)
         with holding(CROSSING, call):
             output = forward(**inputs, return_dict=True)
+            eager = dict(output) | ({} if withheld is None else {"loss": self._loss(output.logits, withheld, 0)})
 
         def logits() -> Tensor:
             return call.packing.gather(self._logits(call, call.local.last_hidden_state)[0])
@@ -83,7 +90,7 @@ class ShardedHead:
         later = partial(self._boundary.later, uses_weights=True)
         lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
         lazy["logits"] = later(logits)
-        sharded = ShardedOutput(type(output), dict(output), lazy, later(log_probs), self._lazy_logits(call))
+        sharded = ShardedOutput(type(output), eager, lazy, later(log_probs), self._lazy_logits(call))
         return sharded if wants_dict else sharded.to_tuple()
 
     def _lazy_logits(self, call: _Pass) -> LazyLogits:
@@ -110,18 +117,23 @@ class ShardedHead:
         shift_labels: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:
-        """Stands in for transformers' causal loss, and returns the whole batch's on every rank."""
+        """Stands in for transformers' loss, and returns the whole batch's on every rank."""
         call = CROSSING.get()
         if not isinstance(call, _Pass) or call.whole:
-            return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+            return self._stock_loss(
+                logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels=shift_labels
+            )
         if shift_labels is None:
-            targets = next_tokens(call.on_host.get(labels, labels), ignore_index)
+            targets = self._targets(call.on_host.get(labels, labels), ignore_index)
         else:
             targets = call.on_host.get(shift_labels, shift_labels)
         _, total, count = self._log_probs(call, targets.masked_fill(targets == ignore_index, IGNORED), summed=True)
         self._count(count, total)
         divisor = max(count, 1) if num_items_in_batch is None else num_items_in_batch
         return -self._boundary.group.all_reduce(total) / divisor
+
+    def _targets(self, labels: Tensor, ignored: int = IGNORED) -> Tensor:
+        return labels if self._head.is_masked else next_tokens(labels, ignored)
 
     def _log_probs(
         self, call: _Pass, targets: Tensor, summed: bool, temperature: float = 1.0

@@ -1,6 +1,8 @@
 """Turn a padded or packed batch into one row of documents, shard it, and put results back in the batch's shape."""
 
+import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,36 +10,56 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.context.layout import Layout
 from lit_cp.kernels.rows import upload
+from lit_cp.models.hf.errors import UnshardableCallError, UnsupportedModelError
+from lit_cp.models.hf.masks import Rule
+from lit_cp.plan.mask import Mask
 from lit_cp.transforms.outputs import IGNORED
 
-# Without position_ids most families number every slot of a row. These count only tokens that are not padding.
-POSITIONS_SKIP_PADDING = ("opt",)
+# Inputs that a backbone on a shard is not given as they are.
+CONSUMED = {"attention_mask", "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
+CONSUMED |= {"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "logits_to_keep"}
+
+Numbering = Callable[[Tensor | None, Tensor], Tensor]  # a family's default positions, from input_ids and the mask
+
+
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return (dict(zip(inspect.signature(forward).parameters, args)) if args else {}) | kwargs
 
 
 class Packing:
     """One forward pass's batch. Building it is the only point at which that pass waits for the device.
 
-    Padding is dropped, but for the slot before a left-padded row's first token: with the usual labels one device
-    trains it to predict that token. It stays as a "blind" document whose attention output is zero, as under SDPA.
+    A decoder's padding is dropped, but for the slot before a left-padded row's first token: with the usual labels one
+    device trains it to predict that token. It stays as a "blind" document whose attention output is zero, as under
+    SDPA. An encoder's padding stays, since heads read it: it is left out only as a key.
 
-    Each rank may also run one "filler" token, which no attention sees. It gives a rank with no tokens something to
+    Each rank may also run one "filler" token, which no mixer sees. It gives a rank with too few tokens something to
     reshape, and carries the batch's highest position to rotary embeddings that adapt to it.
     """
 
-    def __init__(self, inputs: dict[str, Any], config: Any, group: ContextParallelGroup, flash_rules: bool) -> None:
+    def __init__(
+        self,
+        inputs: dict[str, Any],
+        config: Any,
+        group: ContextParallelGroup,
+        flash_rules: bool,
+        numbering: Numbering,
+        causal: bool,
+    ) -> None:
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         self.shape, self.device = tuple(tokens.shape[:2]), tokens.device
-        mask = self._on_host(inputs, "attention_mask")
+        mask = self._on_host(inputs.get("attention_mask"), "attention_mask")
         real = torch.ones(self.shape, dtype=torch.bool) if mask is None else mask.bool()
         if not real.any():
             raise ValueError("attention_mask is 0 everywhere: the batch holds no token.")
-        positions = self._on_host(inputs, "position_ids")
+        rotary, positions = self._positions(inputs.get("position_ids"))
 
-        started = real.cumsum(1) > 0
+        started = real.cumsum(1) > 0 if causal else torch.ones_like(real)
         blind = ~started & F.pad(real[:, 1:], (0, 1))
         starts = started & ~F.pad(started[:, :-1], (1, 0)) | blind
-        self.has_holes = bool(((real & ~F.pad(real[:, :-1], (1, 0))).sum(1) > 1).any())
+        self.has_holes = causal and bool(((real & ~F.pad(real[:, :-1], (1, 0))).sum(1) > 1).any())
         if inputs.get("cu_seq_lens_q") is not None:
             starts.view(-1)[inputs["cu_seq_lens_q"][:-1].cpu().long()] = True
         elif positions is not None:
@@ -50,29 +72,63 @@ class Packing:
                     "the documents attend to each other. Leave attention_mask out to keep them apart.",
                     stacklevel=2,
                 )
-        if positions is None:
-            skip_padding = config.model_type in POSITIONS_SKIP_PADDING
-            positions = real.cumsum(1) * real - 1 if skip_padding else torch.arange(self.shape[1]).expand(self.shape)
+        self._keys = None
+        if not causal and not real.all():
+            documents = starts.flatten().cumsum(0).view(self.shape)
+            blind = ~torch.isin(documents, documents[real])
+            self._keys = [range(*run) for run in _runs((real | blind).flatten().long() - 1)]
 
-        self.kept = real | blind
-        slots = self.kept.flatten().nonzero()[:, 0]
+        self.kept = real | blind if causal else started
+        slots = self._kept_slots = self.kept.flatten().nonzero()[:, 0]
         bounds = [*starts.flatten()[slots].nonzero()[:, 0].tolist(), len(slots)]
-        self.layout = group.layout(len(slots), causal=True, cu_seqlens=bounds)
-        mine = slots[self.layout.positions]
+        self.layout = group.layout(len(slots), causal, bounds)
+        mine = self._mine_on_host = slots[self.layout.positions]
         self.tokens = len(mine)
         adaptive = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
-        self.fillers = int(adaptive or self.tokens == 0)
+        self.fillers = int(adaptive or self.tokens == 0 or (self.tokens == 1 and blind.any()))
 
-        self._mine_on_host = mine
-        self._inputs = self._to_device(torch.cat([mine, slots[: self.fillers]]))
+        taken = torch.cat([mine, slots[: self.fillers]])
+        self._inputs, self.columns = self._to_device(taken), self._to_device(taken % self.shape[1])
         self._slots = None if len(slots) == real.numel() else self._to_device(slots)
         self.sighted = self._to_device(~blind.flatten()[mine]) if blind.any() else None
-        highest = positions.max().expand(self.fillers) if adaptive else positions.flatten()[slots[: self.fillers]]
-        self.position_ids = self._to_device(torch.cat([positions.flatten()[mine], highest])[None])
+        rotary = numbering(inputs.get("input_ids"), real) if rotary is None else rotary
+        local = rotary.flatten(-2)[..., None, taken]
+        if adaptive:
+            local[..., -1] = rotary.max()
+        self.position_ids = self._to_device(local)
+
+    def under(self, rule: Rule) -> tuple[Layout, int | None]:
+        """The layout and the window with which attention follows `rule`."""
+        if self.has_holes and (rule.window or rule.chunk):
+            raise ValueError(
+                "A sliding window cannot span padding in the middle of a row. Pad on the left or right only."
+            )
+        if rule.causal == self.layout.causal and rule.chunk is None and rule.blocks is None and self._keys is None:
+            return self.layout, rule.window
+        blocks = [] if rule.blocks is None else self._blocks(rule.blocks)
+        mask = Mask.of(self.layout.bounds, rule.causal, rule.chunk, blocks)
+        mask = mask if self._keys is None else mask.with_keys(self._keys)
+        if blocks and rule.window is not None:
+            return self.layout.masked(mask.reaching(rule.window, rule.window_cuts_blocks)), None
+        return self.layout.masked(mask), rule.window
+
+    def _blocks(self, numbers: Tensor) -> list[tuple[int, int]]:
+        numbers = numbers.cpu().expand(self.shape)
+        rows = torch.arange(self.shape[0])[:, None] * (numbers.max() + 1)
+        kept = torch.where(numbers >= 0, numbers + rows, -1).flatten()[self._kept_slots]
+        if len(found := _runs(kept)) != len(kept[kept >= 0].unique()):
+            raise UnsupportedModelError("its mask has a bidirectional block whose tokens do not adjoin")
+        return found
 
     def shard(self, x: Tensor) -> Tensor:
         """`[batch, width, ...]` to `[1, tokens + fillers, ...]`."""
         return x.flatten(0, 1).index_select(0, self._inputs)[None]
+
+    def without_fillers(self, x: Tensor) -> Tensor:
+        return x[:, : self.tokens] if self.fillers else x
+
+    def with_fillers(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0) * (x.ndim - 2) + (0, self.fillers)) if self.fillers else x
 
     def gather(self, x: Tensor, zero_is_exact: bool = False) -> Tensor:
         """`[tokens, ...]`, with or without fillers, to `[batch, width, ...]`, which holds zeros for padding."""
@@ -113,14 +169,31 @@ class Packing:
     def _to_device(self, x: Tensor) -> Tensor:
         return upload(x, self.device)
 
-    def _on_host(self, inputs: dict[str, Any], name: str) -> Tensor | None:
-        x = inputs.get(name)
-        if x is None:
-            return None
+    def _positions(self, given: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Those for the model, and those of the text, which show where documents start.
+
+        Vision-language models have three rotary rows, which jump at every image, and may put the text's before them.
+        """
+        if not isinstance(given, Tensor) or given.ndim != 3:
+            return (positions := self._on_host(given, "position_ids")), positions
+        rotary = torch.stack([self._whole(row, "position_ids") for row in given.cpu()])
+        return rotary, rotary[0] if len(rotary) == 4 else None
+
+    def _on_host(self, x: object, name: str) -> Tensor | None:
+        return None if x is None else self._whole(x, name)
+
+    def _whole(self, x: object, name: str) -> Tensor:
         if not isinstance(x, Tensor) or tuple(x.shape) not in (self.shape, (1, self.shape[1])):
             found = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
-            raise ValueError(
+            raise UnshardableCallError(
                 f"{name} must be [batch, tokens], {self.shape}, but is {found}. A custom mask cannot be sharded: mark "
                 "padding in a 2-D attention_mask, or packed documents by restarting position_ids."
             )
         return x.cpu().expand(self.shape)
+
+
+def _runs(numbers: Tensor) -> list[tuple[int, int]]:
+    """The starts and stops of the runs of one number, unless it is negative."""
+    values, counts = numbers.unique_consecutive(return_counts=True)
+    stops = counts.cumsum(0)
+    return [*zip((stops - counts)[values >= 0].tolist(), stops[values >= 0].tolist())]

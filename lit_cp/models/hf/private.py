@@ -1,10 +1,11 @@
 """The names of transformers and peft that are outside their public interfaces. A test holds each one's signature."""
 
 import copy
+import inspect
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,13 @@ def set_experts(config: PreTrainedConfig, implementation: str) -> None:
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
+
+
+def reference_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The torch code under the decorators that choose a kernel. The `kernels` package turns a function into a module."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def commit_in(cached_path: str | None) -> str | None:

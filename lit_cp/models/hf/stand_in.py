@@ -24,6 +24,7 @@ from lit_cp.transforms.modules import is_stack, likeness, outermost
 
 VOCABULARY = 128
 SHORT = 5  # limits on distance and position are cut to this, so that a short probe crosses them
+_SLOWER = 5  # taken from the logarithm of a scan's rate of decay: a state that is soon forgotten hides its faults
 
 
 class RandomWeights:
@@ -62,10 +63,13 @@ def stand_in(model: Any) -> Any:
         parameters, buffers = private.tensor_tables(module)
         for name, real in module.named_parameters(recurse=False, remove_duplicate=False):
             shape = tuple(VOCABULARY if size == vocabulary > 30_000 else size for size in real.shape)
-            parameters[name] = made.setdefault(real, nn.Parameter(weights.make(shape)))
+            value = weights.make(shape) - _SLOWER if name == "A_log" else weights.make(shape)
+            parameters[name] = made.setdefault(real, nn.Parameter(value))
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             buffers[name] = buffer.to(buffer.device if buffer.is_meta else "cpu", dtype, copy=True)
+        if hasattr(module, "floor_scale"):  # the index from which Llama 4 sharpens its attention
+            module.floor_scale = SHORT
         if vocabulary > 30_000:
             _shrink_vocabulary(module, vocabulary)
     initialise_meta_buffers(copy)
@@ -124,8 +128,9 @@ def _shrink_vocabulary(module: Any, vocabulary: int) -> None:
 
 
 def _shorten_limits(config: Any) -> None:
-    if (config.__dict__.get("sliding_window") or 0) > SHORT:
-        config.sliding_window = SHORT
+    for name in ("sliding_window", "attention_chunk_size", "local_attention"):
+        if type(config.__dict__.get(name)) is int and getattr(config, name) > SHORT:
+            setattr(config, name, SHORT)
     rope = getattr(config, "rope_parameters", None) or {}
     if "original_max_position_embeddings" in rope:
         rope["original_max_position_embeddings"] = SHORT

@@ -1,7 +1,7 @@
 """A context group of two threads, for the model check. It needs no process group, and one failure cannot hang it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -32,31 +32,26 @@ class ThreadGroup(ContextParallelGroup):
         return both
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return torch.stack(_Share.apply(self, x)).sum(0)
+        return torch.stack(_Swap.apply(self, *[x] * RANKS)).sum(0)
 
-    def layout(self, *args: Any, **kwargs: Any) -> Layout:
-        made = super().layout(*args, **kwargs)
-        return _ThreadLayout(self, made.bounds, made.causal, mask=made.mask)
+    def route(self, sends: Sequence[Sequence[Tensor]], shapes: object) -> list[list[Tensor]]:
+        return [list(_Swap.apply(self, *by_rank)) for by_rank in zip(*sends)]
+
+    def agree(self, facts: dict[str, Any]) -> None:
+        pass
 
 
-class _Share(torch.autograd.Function):
-    """An all-gather, with its adjoint."""
+class _Swap(torch.autograd.Function):
+    """An all-to-all, which is its own adjoint."""
 
     @staticmethod
-    def forward(ctx: Any, group: ThreadGroup, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, group: ThreadGroup, *sends: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        return tuple(part.clone() for part in group.share(x.detach()))
+        return tuple(theirs[group.rank].detach().clone() for theirs in group.share(sends))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        return None, torch.stack([theirs[ctx.group.rank] for theirs in ctx.group.share(grads)]).sum(0)
-
-
-class _ThreadLayout(Layout):
-    group: ThreadGroup
-
-    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
-        return self.to_sequence_order(torch.cat(_Share.apply(self.group, x), dim), dim)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(theirs[ctx.group.rank].clone() for theirs in ctx.group.share(grads))
 
 
 def attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:

@@ -1,0 +1,64 @@
+"""Pass the state of a linear recurrence along each document's runs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lit_cp.context.layout import Layout
+from lit_cp.kernels.base import accumulation_dtype
+from lit_cp.kernels.rows import upload
+from lit_cp.plan.partition import even_sizes
+from lit_cp.plan.runs import Run
+
+
+@torch.compiler.disable
+def chain_states(
+    states: Tensor, transitions: Tensor, layout: Layout, apply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+) -> Tensor:
+    """The state that enters each of `layout.cut_runs`, in fp32 or wider. Every rank of the group must call it.
+
+    A run turns the state `s` that enters it into `apply(transition, s) + state`, and a document starts from zeros.
+    Where a rank has no cut run, its empty arguments must still come from its inputs, and its empty result must still
+    reach its output, or it would miss backward's exchanges.
+
+    Args:
+        states: `[cut runs, heads, ...]`: what each run leaves behind when it starts from zeros.
+        transitions: `[cut runs, heads, ...]`: what each run does to the state that enters it.
+        layout: from `group.layout`; it holds the documents.
+        apply: `torch.matmul` for matrices, or `torch.mul` for decays. It must treat each head alone.
+    """
+    if states.ndim < 2 or states.shape[:2] != transitions.shape[:2] or len(states) != len(layout.cut_runs):
+        raise ValueError(
+            f"states and transitions must be [cut runs, heads, ...], with this rank's {len(layout.cut_runs)} "
+            f"layout.cut_runs and the same heads; got {tuple(states.shape)} and {tuple(transitions.shape)}."
+        )
+    dtype = accumulation_dtype(states.dtype)
+    links = states.to(dtype), transitions.to(dtype)
+    if not any(layout.cut_runs_by_rank):
+        return links[0]
+    layout.agree_once("chain_states", {"the shapes, without runs": [x.shape[1:] for x in links], "the dtype": dtype})
+
+    # Each rank chains some of the heads for all runs, so that what it sends does not grow with the ranks.
+    group, shares = layout.group, even_sizes(states.shape[1], layout.group.size)
+    leaving = [[run for run in own if run.is_continued] for own in layout.cut_runs_by_rank]
+    entering = [[run for run in own if run.continues] for own in layout.cut_runs_by_rank]
+
+    def among_own(runs: list[Run]) -> Tensor:
+        return upload(torch.tensor([*map(layout.cut_runs.index, runs)], dtype=torch.long, device="cpu"), states.device)
+
+    arrived = group.route(
+        [*zip(*(x.index_select(0, among_own(leaving[group.rank])).split(shares, 1) for x in links))],
+        [[(len(own), shares[group.rank], *x.shape[2:]) for x in links] for own in leaving],
+    )
+    at: dict[int, Tensor] = {}  # the state before each token that starts a run
+    everyones = zip((run for own in leaving for run in own), *(torch.cat(parts).unbind() for parts in arrived))
+    with torch.autocast(states.device.type, enabled=False):
+        for run, state, transition in sorted(everyones, key=lambda link: link[0].tokens.start):
+            at[run.tokens.stop] = state + apply(transition, at[run.tokens.start]) if run.continues else state
+    chained = torch.stack([at[run.tokens.start] for own in entering for run in own])
+    (returned,) = group.route(
+        [[part] for part in chained.split([*map(len, entering)])],
+        [[(len(entering[group.rank]), heads, *states.shape[2:])] for heads in shares],
+    )
+    return torch.zeros_like(links[0]).index_copy(0, among_own(entering[group.rank]), torch.cat(returned, 1))

@@ -1,0 +1,119 @@
+"""A backbone's inputs: which of them can be sharded, and each one's shard."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lit_cp.models.hf.errors import CacheError, UnshardableCallError
+from lit_cp.models.hf.masks import Rule
+from lit_cp.models.hf.packing import CONSUMED, Numbering, Packing
+from lit_cp.private import tree_leaves
+from lit_cp.transforms.modules import has_foreign_hooks, without_foreign_hooks, wrapped
+
+Inputs = dict[str, Any]
+
+_TEXT = {"input_ids", "inputs_embeds"}
+_PER_TOKEN = _TEXT | {"token_type_ids", "mm_token_type_ids", "per_layer_inputs", "visual_pos_masks"}
+_DEEPSTACK = "deepstack_visual_embeds"  # for each of the first layers, a row for each token of an image
+
+
+def refuse_unshardable(inputs: Inputs, config: PreTrainedConfig) -> None:
+    if any(inputs.get(key) is not None for key in ("cache", "past_key_values", "cache_params")):
+        raise CacheError(
+            f"A sharded {config.model_type} model cannot train with a KV cache, as prefix tuning does. With gradients "
+            "off, as in generate(), it runs whole and takes one."
+        )
+    if inputs.get("output_attentions") or config.output_attentions:
+        raise UnshardableCallError("Attention weights are never formed under lit_cp. Leave out output_attentions.")
+    if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+
+
+def goes_beyond_text(inputs: Inputs) -> bool:
+    return bool(_with_tensors(inputs) - _TEXT - CONSUMED)
+
+
+def _with_tensors(inputs: Inputs) -> set[str]:
+    return {name for name, value in inputs.items() if any(isinstance(x, Tensor) for x in tree_leaves(value))}
+
+
+def take_rules(inputs: Inputs) -> Rule | Mapping[str, Rule | None] | None:
+    """The masks that a model made for its decoder. The padding that they were made from takes their place."""
+    given = inputs.get("attention_mask")
+    found = [x for x in (given.values() if isinstance(given, Mapping) else [given]) if isinstance(x, Rule)]
+    if not found:
+        return None
+    inputs["attention_mask"] = found[0].padding
+    return given if isinstance(given, Rule) else {name: x if isinstance(x, Rule) else None for name, x in given.items()}  # type: ignore[union-attr]
+
+
+def sharded(inputs: Inputs, packing: Packing, config: PreTrainedConfig) -> Inputs:
+    if unknown := sorted(_with_tensors(inputs) - _PER_TOKEN - CONSUMED - {_DEEPSTACK}):
+        raise UnshardableCallError(
+            f"lit_cp cannot shard the {config.model_type} model's input {unknown}. Remove it from the call."
+        )
+    local = {
+        name: packing.shard(x.expand(*packing.shape, *x.shape[2:])) if isinstance(x, Tensor) else x
+        for name, x in inputs.items()
+        if name not in CONSUMED
+    }
+    if inputs.get(_DEEPSTACK) is not None:
+        rows = inputs["visual_pos_masks"].flatten().cumsum(0).view(packing.shape) - 1
+        mine = packing.shard(rows)[local["visual_pos_masks"]]
+        local[_DEEPSTACK] = [level.index_select(0, mine) for level in inputs[_DEEPSTACK]]
+    # With a mask, transformers does not take the jumps in a shard's positions for packed documents.
+    mask = torch.ones(1, packing.tokens + packing.fillers, dtype=torch.bool, device=packing.device)
+    return local | {
+        "attention_mask": mask,
+        "position_ids": packing.position_ids,
+        "use_cache": False,
+        "return_dict": True,
+    }
+
+
+def for_hybrids(packing: Packing, mask: object) -> Inputs:
+    """Their mixers read the mask, to blank what is left of the padding."""
+    if packing.has_holes:
+        raise ValueError(
+            "A scan or a convolution cannot span padding in the middle of a row. Pad on the left or right only."
+        )
+    if packing.sighted is None or not isinstance(mask, Tensor):
+        return {}
+    return {"attention_mask": F.pad(packing.sighted, (0, packing.fillers), value=True)[None]}
+
+
+def numbering_of(model: PreTrainedModel) -> Numbering:
+    """Without position_ids most families number every slot of a row. OPT and RoBERTa's kin skip padding."""
+    tables = (getattr(part, "position_embeddings", None) for part in model.modules())
+    padding = next((table.padding_idx for table in tables if isinstance(table, nn.Embedding)), None)
+
+    def numbers(ids: Tensor | None, real: Tensor) -> Tensor:
+        if model.config.get_text_config().model_type == "opt":
+            return real.cumsum(1) * real - 1
+        if padding is None:
+            return torch.arange(real.shape[1]).expand(real.shape)
+        counted = torch.ones_like(real) if ids is None else ids.cpu() != padding
+        return counted.cumsum(1) * counted + padding
+
+    return numbers
+
+
+@contextmanager
+def hooks_on_whole_rows(model: PreTrainedModel, ids: Tensor | None, packing: Packing) -> Iterator[None]:
+    """A hook on the embeddings sees the batch as on one device. NEFTune's scales its noise by the rows' length."""
+    holder = nn.ModuleList([embed := model.get_input_embeddings()])
+    if ids is None or not has_foreign_hooks(holder):
+        yield
+        return
+    mine = packing.shard(embed(ids))
+
+    def embedded(forward: Any, given: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        return mine if given.shape == mine.shape[:2] else forward(given, *args, **kwargs)
+
+    with without_foreign_hooks(holder), wrapped({embed: embedded}):
+        yield

@@ -1,0 +1,118 @@
+"""Shard the layers that mix tokens outside attention: through their seams, or else on their gathered documents."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_cp.context.halo import at_least_one_token, whole_documents
+from lit_cp.models.hf.attention import PACKING, RUNNING, ShardedMask, holding
+from lit_cp.models.hf.errors import UnsupportedModelError
+from lit_cp.models.hf.packing import Packing
+from lit_cp.models.hf.scan_kernels import Kernels
+from lit_cp.models.hf.seams import MIXING, Mixing, install_seams, seams_of
+from lit_cp.private import tree_leaves, tree_map, tree_map_only
+from lit_cp.transforms.anatomy import Anatomy, Mixer
+from lit_cp.transforms.modules import wrap_forward
+
+
+def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:
+    """Goes inside recomputation, and `hand_on_packing` outside it."""
+    for part in anatomy.boundary[-1].modules():
+        install_seams(part)
+    for mixer in {mixer.module: mixer for mixer in anatomy.mixers if mixer.kind != "attention"}.values():
+        wrapper = _on_documents if mixer.kind == "unknown" else partial(_through_seams, mixer)
+        wrap_forward(mixer.module, torch.compiler.disable(wrapper))
+    run = partial(_mixing, Kernels(warn))
+    for block in (block for block in anatomy.blocks if block.is_hybrid):
+        wrap_forward(block.module, run)
+
+
+def hand_on_packing(anatomy: Anatomy, is_sharded: Callable[[], bool]) -> None:
+    """These layers get no mask to carry the layout, so it is a keyword, which some backbones do not pass on."""
+
+    def with_packing(needs_it: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not needs_it:
+            kwargs.pop(PACKING, None)
+        elif PACKING not in kwargs and is_sharded():
+            if (running := RUNNING.get()) is None:
+                raise UnsupportedModelError(
+                    f"A layer of {type(anatomy.model).__name__} ran outside the forward pass of its backbone. If that "
+                    "was transformers' gradient checkpointing, use the strategy's activation_checkpointing instead."
+                )
+            kwargs[PACKING] = running.packing
+        return forward(*args, **kwargs)
+
+    for block in (block for stack in anatomy.stacks for block in stack):
+        wrap_forward(block.module, partial(with_packing, block.is_hybrid))
+
+
+def gathered_warning(anatomy: Anatomy, ranks: int) -> str | None:
+    counts = Counter(type(mixer.module).__name__ for mixer in anatomy.mixers if mixer.kind == "unknown")
+    if not counts or ranks == 1:
+        return None
+    return (
+        f"{type(anatomy.model).__name__} runs {', '.join(f'{count} × {name}' for name, count in counts.items())} on "
+        "gathered documents, since lit_cp knows no way to pass their state on. That is exact, but for a document that "
+        f"spans the {ranks} context ranks these layers take one device's time and memory on each of them."
+    )
+
+
+def _mixing(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    packing = kwargs.pop(PACKING, None)
+    with holding(MIXING, packing and Mixing(packing, kernels)):
+        return forward(*args, **kwargs)
+
+
+def _through_seams(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (mixing := MIXING.get()) is None:
+        return forward(*args, **kwargs)
+    mixing.passed.clear()
+    out = forward(*args, **kwargs)
+    convolves = any(isinstance(part, nn.Conv1d) for part in mixer.module.modules())
+    needed = {mixer.kind, "convolution"} & seams_of(mixer.module) if convolves else {mixer.kind}
+    if missed := needed - mixing.passed:
+        raise UnsupportedModelError(
+            f"{type(mixer.module).__name__} ran its {' and '.join(sorted(missed))} without transformers' function for "
+            "it, and so saw only this rank's tokens. If it was loaded with use_kernels=True, leave that out"
+        )
+    return out
+
+
+def _on_documents(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Each document in which this rank has a token runs whole, and alone."""
+    if (mixing := MIXING.get()) is None:
+        return forward(*args, **kwargs)
+    packing: Packing = mixing.packing
+    inputs = tree_map_only(ShardedMask, lambda mask: None, (args, kwargs))
+    shape = (1, packing.tokens + packing.fillers)
+    per_token = {x: None for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.shape[:2] == shape}
+    gathered = {x: whole_documents(packing.without_fillers(x), packing.layout) for x in per_token}
+
+    def of(document: range | None) -> Any:
+        def part(x: Tensor) -> Tensor:
+            if x not in gathered:
+                return x
+            documents, nothing = gathered[x]
+            return at_least_one_token(nothing if document is None else torch.cat([documents[document], nothing], 1))
+
+        own_args, own_kwargs = tree_map_only(Tensor, part, inputs)
+        with holding(MIXING, None):
+            return forward(*own_args, **own_kwargs)
+
+    runs = packing.layout.runs
+    documents = list(dict.fromkeys(run.document for run in runs))
+
+    def joined(*values: Any) -> Any:
+        """What is not one entry a token is a state for a cache, which nobody reads."""
+        lengths = [*map(len, documents)] or [1]
+        if not all(isinstance(x, Tensor) and x.shape[:2] == (1, length) for x, length in zip(values, lengths)):
+            return values[0]
+        outputs = dict(zip(documents, values))
+        parts = [outputs[run.document].narrow(1, run.tokens.start - run.document.start, len(run.rows)) for run in runs]
+        return packing.with_fillers(torch.cat([*parts, values[0][:, :0]], 1))
+
+    return tree_map(joined, *map(of, documents or [None]))  # type: ignore[list-item]
