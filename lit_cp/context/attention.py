@@ -42,9 +42,11 @@ def attention(
     q, k, v = checked_inputs(q, k, v, layout)
     batch, _, heads, head_dim = q.shape
     _check_options(heads, window, scale, softcap, sinks, dropout_p)
+    width, tensor_rank = layout.group.own_heads
+    apart = tensor_rank << 40 if width == heads * v.shape[3] else 0  # other heads need another dropout mask
     settings = operator.Settings(
         sinks=None if sinks is None else sinks.to(q.device, accumulation_dtype(q.dtype)).repeat(batch),
-        seed=torch.randint(2**62, (), device="cpu") if dropout_p else None,
+        seed=torch.randint(2**62, (), device="cpu") + apart if dropout_p else None,
         mask=layout.mask_table,
         dealt_by=layout.dealt_by_table,
         group=layout.group.name,

@@ -41,6 +41,9 @@ class ContextParallelGroup:
         ulysses_size: under "auto", what one causal document would get. A layout has its own.
     """
 
+    # Inside a tensor-parallel region: the width of this rank's heads together, and its rank among the tensor ranks.
+    own_heads = (0, 0)
+
     def __init__(
         self,
         process_group: dist.ProcessGroup | None = None,

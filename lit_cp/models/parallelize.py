@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from lit_cp import private
 from lit_cp.comm.agreement import gather_objects
+from lit_cp.comm.rows import RowGroup
 from lit_cp.models import plain, weights
 from lit_cp.models.batches import require_same_batch
+from lit_cp.models.regions import is_untouched, own_models, prove_shares, regions_to_shard
+from lit_cp.plan.degrees import require_experts_fit
 from lit_cp.plan.traffic import Layer
-from lit_cp.transforms import rng, tensor
+from lit_cp.transforms import experts, rng, tensor
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.fsdp import shard_parameters
 from lit_cp.transforms.fusion import Fusion
@@ -26,6 +28,7 @@ from lit_cp.transforms.mesh import Mesh
 from lit_cp.transforms.modules import hf_models, wrap_forward
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.room import Room
+from lit_cp.transforms.shares import Shares, average_gradients
 
 if TYPE_CHECKING:
     from lit_cp.models.hf.head import ShardedHead
@@ -43,6 +46,7 @@ class Parallelized:
     language_models: list[Anatomy]
     heads: list["ShardedHead"]
     fusion: Fusion
+    load: experts.Load
 
 
 def parallelized(module: nn.Module) -> Parallelized | None:
@@ -54,13 +58,17 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     if (done := parallelized(module)) is not None:
         done.gate.reshard()
         return done
-    models = [anatomy for found in _describe_models(module) if (anatomy := _proved(found, mesh, options))]
+    _require_experts(described := _describe_models(module), mesh)
+    models = [anatomy for found in described if (anatomy := _proved(found, mesh, options))]
     rest = plain.describe(module, {anatomy.model for anatomy in models}, with_regions=mesh.degrees.tensor > 1)
     anatomies = [*models, rest]
     blocks = [block for anatomy in anatomies for block in anatomy.blocks]
     if options.recomputes and options.keep is not None and not blocks:
         raise ValueError("Activation checkpointing found no layers. Keep the model's blocks in an nn.ModuleList.")
-    regions = _tensor_regions(rest, models, mesh, options)
+    once, ranks = partial(_on_first_rank, mesh), mesh.degrees.tensor
+    regions = regions_to_shard(rest, models, ranks, options, once, _warn)
+    candidates = own_models(rest, models) if ranks > 1 and options.sequence_parallel else []
+    sharing = {a.model: prove_shares(a, regions, mesh, once, _warn) for a in candidates if is_untouched(a.model)}
     _expect(models, mesh)
     for ulysses_size in mesh.group.ulysses_sizes:  # connect now, while nothing else is in flight
         mesh.group.posts(ulysses_size)
@@ -69,19 +77,27 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     weights.equalise(module, mesh)
     if dtype is not None:
         weights.cast(module, dtype)
-    for region in regions:
-        tensor.shard_region(region, mesh.tensor)
+    edges = {region.module: tensor.shard_region(region, mesh.tensor, mesh.group) for region in regions}
+    shares = {model: make(edges) for model, make in sharing.items() if make is not None}
+    routed = [part for anatomy in models for part in anatomy.routed]
+    for part in routed if mesh.experts is not None else ():
+        experts.distribute(part, mesh.experts["expert"])  # type: ignore[index]
 
     gate, together = Gate(), partial(gather_objects, group=mesh.peers)
     fusion, room = Fusion(together, _warn), Room(options, mesh.device, mesh.ranks_per_node, lambda: gate.updates)
     setting = Setting(options, mesh.device, together, room, _say, _warn, fusion)
-    heads = _wrap(module, models, rest, mesh, gate, setting)
+    if mesh.experts is not None:
+        setting = replace(setting, everyone=partial(gather_objects, group=mesh.world))
+    heads = _wrap(module, models, rest, mesh, gate, setting, shares)
+    load = experts.Load(routed)
 
     shard_parameters(module, mesh, options, blocks=blocks)
     weights.fill_shards(module, unread, mesh, torch.device("cpu") if options.cpu_offload else mesh.device)
+    if ranks > 1:
+        average_gradients(_seeing_shares(module, models, shares, mesh), mesh)
     gate.attach(module)
     room.attach(module, anatomies)
-    done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, gate, models, heads, fusion)
+    done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, gate, models, heads, fusion, load)
     return done
 
 
@@ -113,7 +129,13 @@ def _proved(anatomy: Anatomy, mesh: Mesh, options: Options) -> Anatomy | None:
 
 
 def _wrap(
-    module: nn.Module, models: list[Anatomy], rest: Anatomy, mesh: Mesh, gate: Gate, setting: Setting
+    module: nn.Module,
+    models: list[Anatomy],
+    rest: Anatomy,
+    mesh: Mesh,
+    gate: Gate,
+    setting: Setting,
+    shares: dict[nn.Module, Shares],
 ) -> list["ShardedHead"]:
     """Context parallelism, and all that is done to each layer."""
     options, heads = setting.options, []
@@ -134,14 +156,43 @@ def _wrap(
         if anatomy is rest:
             run_layers(rest, own)
         else:
-            from lit_cp.models.hf.shard import shard_model
-
-            heads.append(shard_model(anatomy, mesh.group, gate, own, **hooks))
+            heads.append(_shard_model(anatomy, mesh, gate, own, shares.get(anatomy.model), hooks))
     inside = {part for anatomy in models for part in anatomy.boundary[0].modules()}
     for part in module.modules():
         if isinstance(part, nn.Dropout) and part not in inside and mesh.degrees.context > 1:
             wrap_forward(part, own_stream)
     return [head for head in heads if head is not None]
+
+
+def _shard_model(
+    anatomy: Anatomy, mesh: Mesh, gate: Gate, setting: Setting, shares: Shares | None, hooks: dict[str, Any]
+) -> "ShardedHead | None":
+    from lit_cp.models.hf.experts import dispatch_tokens
+    from lit_cp.models.hf.shard import shard_model
+
+    boundary, head = shard_model(anatomy, mesh.group, gate, setting, shares, **hooks)
+    if shares is not None:
+        own_stream = partial(rng.on_own_stream, shares.rows.rank, mesh.device)
+        for part in set(anatomy.boundary[-1].modules()) - shares.on_whole_rows(anatomy, with_last=True):
+            if isinstance(part, nn.Dropout):
+                wrap_forward(part, lambda fn, x: own_stream(fn, x) if boundary.is_sharded else fn(x))
+    if mesh.experts is not None:
+        rows = RowGroup(mesh.tensor.get_group()) if mesh.degrees.tensor > 1 else None
+        group = experts.ExpertGroup(mesh.experts.get_group("expert"))
+        dispatches = dispatch_tokens(anatomy, group, lambda: None if shares and boundary.is_sharded else rows)
+        gate.holders += [dispatch.holding_all for dispatch in dispatches]
+    return head
+
+
+def _seeing_shares(
+    module: nn.Module, models: list[Anatomy], shares: dict[nn.Module, Shares], mesh: Mesh
+) -> list[nn.Module]:
+    """The modules whose gradients may differ between tensor ranks. A user's hook may bring any into a model."""
+    if not shares:  # adapters see the tokens of this rank's experts
+        holders = (holder for anatomy in models for block in anatomy.blocks for holder in block.experts)
+        return [] if mesh.experts is None else [part for holder in holders for part in holder.modules()]
+    alike = {part for a in models if a.model in shares for part in shares[a.model].on_whole_rows(a)}
+    return [part for part in module.modules() if part not in alike]
 
 
 def _users_compiler(module: nn.Module, model: nn.Module) -> Callable[..., Any] | None:
@@ -165,42 +216,21 @@ def _expect(models: list[Anatomy], mesh: Mesh) -> None:
         mesh.group.expect(layers, max(mesh.ranks_per_node // ranks, 1))
 
 
-def _tensor_regions(rest: Anatomy, models: list[Anatomy], mesh: Mesh, options: Options) -> list[tensor.Region]:
-    module, ranks = rest.model, mesh.degrees.tensor
-    if ranks == 1:
-        return []
-
-    def untouched(regions: tuple[tensor.Region, ...]) -> list[tensor.Region]:
-        return [
-            r for r in regions if not any(isinstance(p, DTensor) for n in r.styles for p in r.child(n).parameters())
-        ]
-
-    faults = [(region, tensor.obstacle(region, ranks)) for region in untouched(rest.regions)]
-    planned = {region.child(name) for region in rest.regions for name in region.styles}
-    for anatomy in (anatomy for anatomy in models if planned.isdisjoint(anatomy.model.modules())):
-        checked = None
-        if options.check_model:
-            from lit_cp.models.hf.check_tensor import find_tensor_faults
-
-            checked = _on_first_rank(mesh, partial(find_tensor_faults, anatomy.model, ranks))
-        for region in untouched(anatomy.regions):
-            fault = None if checked is None else checked.get(region.kind, "the probe's text does not reach it")
-            faults.append((region, tensor.obstacle(region, ranks) or fault))
-
-    if not faults and not any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-        if not any(set(getattr(anatomy.model, "tp_plan", None) or ()) - {"lm_head"} for anatomy in models):
-            raise ValueError(
-                f"tensor_parallel_size={ranks}, but {type(module).__name__} has no tp_plan for any layer, so its "
-                "tensor ranks would all do the same work. Declare a tp_plan, or set tensor_parallel_size=1."
-            )
-        _warn(
-            "The model's tp_plan shards no layer, so tensor ranks repeat each other's work. Use tensor_parallel_size=1."
+def _require_experts(models: list[Anatomy], mesh: Mesh) -> None:
+    if mesh.experts is None:
+        return
+    routed: list[Any] = [module for anatomy in models for module in anatomy.routed]
+    size = mesh.experts.shape[-1]
+    if not routed:
+        raise ValueError(
+            f"expert_parallel_size={size}, but the module has no Hugging Face model whose experts are stacked behind "
+            "transformers' experts interface. Set expert_parallel_size=1; FSDP still shards any other experts."
         )
-    kinds = sorted({region.kind for region, fault in faults if fault is None})
-    sharded = "the MLP alone" if kinds and all(".mlp" in kind for kind in kinds) else ", ".join(kinds) or "nothing"
-    for kind, fault in {region.kind: fault for region, fault in faults if fault is not None}.items():
-        _warn(f"Tensor parallelism leaves {kind} whole on every rank, since {fault}. It shards {sharded}.")
-    return [region for region, fault in faults if fault is None]
+    require_experts_fit(size, mesh.world.size(), [module.num_experts for module in routed])
+    if not all(map(is_untouched, routed)):
+        raise ValueError(
+            f"expert_parallel_size={size}, but configure_model has sharded the experts. Leave them to the strategy."
+        )
 
 
 def _on_first_rank(mesh: Mesh, fn: Callable[[], T]) -> T:

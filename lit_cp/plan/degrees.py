@@ -1,5 +1,7 @@
 """Fit the data, ring, Ulysses and tensor degrees to the devices."""
 
+import math
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 Size = int | Literal["auto"]
@@ -42,6 +44,15 @@ def fit_degrees(devices: int, context: Size, tensor: int, ulysses: Size, data: S
     if ulysses != "auto":
         require_ulysses_fits(ulysses, context)
     return Degrees(left // context, context, tensor)
+
+
+def require_experts_fit(size: int, devices: int, experts: Collection[int] = ()) -> None:
+    """`experts` has the number of each layer's, once they are known."""
+    if (common := math.gcd(devices, *experts)) % size:
+        counts = " and ".join(map(str, sorted(set(experts))))
+        what = f"the {devices} device(s)" if devices % size else f"the {counts} experts of a layer"
+        also = "" if experts else " that divides the experts too"
+        raise ValueError(f"expert_parallel_size={size} does not divide {what}. Use one of {divisors(common)}{also}.")
 
 
 def require_ulysses_fits(ulysses: int, context: int) -> None:

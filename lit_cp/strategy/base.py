@@ -68,6 +68,8 @@ class ContextParallelBase:
         *,
         shard_size: int | Literal["auto"] = "auto",
         data_parallel_size: int | Literal["auto"] = "auto",
+        expert_parallel_size: int = 1,
+        sequence_parallel: bool = True,
         gather_bf16: bool = False,
         fuse: bool | Literal["auto"] = "auto",
         activation_memory: float | None = None,
@@ -94,6 +96,9 @@ class ContextParallelBase:
                 tiles nothing.
             shard_size: ranks over which parameters are sharded, such as one node's; the rest replicate them.
             data_parallel_size: ranks with different batches; "auto" is what the other two sizes leave.
+            expert_parallel_size: ranks that share out each layer's experts. They are some of the data, context and
+                tensor ranks, and no further ones.
+            sequence_parallel: let tensor ranks share a Hugging Face model's tokens between the regions of its tp_plan.
             gather_bf16: compute with bf16 copies of fp32 weights. It halves weight traffic and stored activations,
                 and rounds more than bf16-mixed alone does.
             fuse: compile each layer, so that the work between its matrix products runs fused. "auto" does so for
@@ -144,6 +149,16 @@ class ContextParallelBase:
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.mesh.data.size(), "rank": dist.get_rank(self.mesh.data)}
+
+    def expert_load(self, module: nn.Module | None = None) -> Tensor:
+        """`[layers, experts]`: each expert's share of its layer's tokens, in the latest forward pass of all ranks.
+
+        Every rank must call it. Under Fabric, pass the module.
+        """
+        found = (parallelized(part) for part in (module or getattr(self, "model", None) or nn.Identity()).modules())
+        if (done := next(filter(None, found), None)) is None:
+            raise RuntimeError("No module is sharded yet. Call this after set-up and, under Fabric, pass the module.")
+        return done.load.shares(self.mesh.world, self.mesh.device)
 
     def describe(self, precision: str, head_dim: int = 64) -> str:
         dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])

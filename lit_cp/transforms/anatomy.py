@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -44,7 +44,8 @@ class Block:
     mixers: tuple[Mixer, ...] = ()
     norms: tuple[nn.Module, ...] = ()  # norms and MLPs act on each token alone, and so may be tiled
     mlps: tuple[nn.Module, ...] = ()
-    experts: tuple[nn.Module, ...] = ()
+    experts: tuple[nn.Module, ...] = ()  # with their routers
+    routed: tuple[nn.Module, ...] = ()  # the stacked experts in those, which can be dealt out to ranks
 
     @property
     def is_hybrid(self) -> bool:
@@ -107,6 +108,7 @@ class Anatomy:
     repeatable: bool = False  # its layers are known to change nothing but their result when they run
     norms: tuple[nn.Module, ...] = ()  # outside the layers
     causal: bool = True
+    given_up: tuple[Claim, ...] = ()
 
     @property
     def blocks(self) -> list[Block]:
@@ -115,6 +117,10 @@ class Anatomy:
     @property
     def mixers(self) -> list[Mixer]:
         return [mixer for stack in self.stacks for block in stack for mixer in block.mixers]
+
+    @property
+    def routed(self) -> list[nn.Module]:
+        return [module for block in self.blocks for module in block.routed]
 
     @property
     def is_hybrid(self) -> bool:
@@ -130,8 +136,8 @@ class Anatomy:
         in_layers = sum(block.active_parameters for stack in self.stacks for block in stack)
         return in_layers + (self.head.parameters if self.head else 0)
 
-    def without(self, claims: Iterable[Claim]) -> "Anatomy":
-        found = self
+    def without(self, claims: Sequence[Claim]) -> "Anatomy":
+        found = replace(self, given_up=tuple(claims))
         if "fused head" in claims and self.head is not None:
             found = replace(found, head=replace(self.head, projection=None))
         if "tiles" in claims:

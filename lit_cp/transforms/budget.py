@@ -72,12 +72,12 @@ class Budget:
     def enter(self, index: int, call: Call) -> bool:
         """Note that this layer is about to run. Returns whether the pass is so large that it needs tiles."""
         if index <= self._last:  # a new pass
-            sizes, rooms = zip(*self._together((call.hidden.nbytes, self._read_room())))
+            sizes, rooms, ulysses = zip(*self._together((call.hidden.nbytes, self._read_room(), call.ulysses_size)))
             self._size, self._room, self._first, self._plan = max(*sizes, 1), min(rooms), index, []
             widest = max(block.width for block in self._stack) / call.hidden.shape[-1]
             self._tight = _WIDTHS * widest * self._size > self._room
             octave = round(math.log2(self._size) * _SIZES_AN_OCTAVE)
-            self._case = (octave, self._tight, call.module.training, call.ulysses_size)
+            self._case = (octave, self._tight, call.module.training, frozenset(ulysses))
         self._last = index
         return self._tight
 

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from torch.distributed.fsdp import (
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
+    register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Shard
 
+from lit_cp import private
 from lit_cp.transforms.anatomy import Block
 from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import outermost, parameter_uses
+from lit_cp.transforms.modules import outermost, parameter_uses, wrap_forward
 from lit_cp.transforms.options import Options
 
 PADDING_TO_MENTION = 2**26  # values on each rank
@@ -32,7 +35,9 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
     theirs = {p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()}
     _require_all_replicas(theirs, mesh)
     _require_own_memory(module)
-    _warn_of_padding([p for p in module.parameters() if p not in theirs], mesh.fsdp.shape[-1])
+    dealt = {p for block in blocks if mesh.experts is not None for part in block.routed for p in part.parameters()}
+    ours = [p for p in module.parameters() if p not in theirs and p not in dealt]
+    _warn_of_padding(ours, mesh.fsdp.shape[-1])
     pin = mesh.device.type == "cuda"
     gathered_as = torch.bfloat16 if options.gather_bf16 else None
     shard = partial(
@@ -41,17 +46,36 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
         shard_placement_fn=partial(placement, shards=mesh.fsdp.shape[-1]),
         offload_policy=CPUOffloadPolicy(pin_memory=pin) if options.cpu_offload else OffloadPolicy(),
         mp_policy=MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False),
-        ignored_params=_replicate_misfits([p for p in module.parameters() if p not in theirs], mesh),
+        ignored_params=_replicate_misfits(ours, mesh),
     )
     uses = parameter_uses(module)
     for block in blocks:
+        for experts in block.routed if mesh.experts is not None else ():
+            copies = mesh.experts[(mesh.experts.mesh_dim_names or ())[:-1]]  # type: ignore[index, union-attr]
+            place = partial(_expert_placement, shards=copies.shape[-1])
+            _gather_with(block.module, shard(experts, mesh=copies, shard_placement_fn=place))
         own = parameter_uses(block.module)
         if own and all(uses[parameter] == count and parameter not in theirs for parameter, count in own.items()):
             unit = shard(block.module)
-            if _has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):
+            if has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
     if not isinstance(module, FSDPModule):
         shard(module, reshard_after_forward=False)
+
+
+def _gather_with(layer: nn.Module, unit: Any) -> None:
+    """FSDP gathers the unit for the layer's whole pass. Recomputing the layer then sends no weights."""
+    private.remove_forward_hooks(unit)
+    unit.lit_cp_run = MethodType(lambda _, fn, /, *args, **kwargs: fn(*args, **kwargs), unit)
+    register_fsdp_forward_method(unit, "lit_cp_run")
+    wrap_forward(layer, unit.lit_cp_run)
+
+
+def _expert_placement(parameter: Any, shards: int) -> Shard:
+    """Whole experts if they divide evenly, and otherwise the widest dimension that does."""
+    shape = parameter.to_local().shape
+    even = [dim for dim, size in enumerate(shape) if size % shards == 0]
+    return Shard(0 if 0 in even else max(even, key=shape.__getitem__, default=0))
 
 
 def placement(parameter: Tensor, shards: int) -> Shard:
@@ -90,7 +114,7 @@ def _warn_of_padding(parameters: list[nn.Parameter], shards: int) -> None:
         )
 
 
-def _has_separate_experts(block: nn.Module) -> bool:
+def has_separate_experts(block: nn.Module) -> bool:
     return any(
         "expert" in name and isinstance(part, nn.ModuleList | nn.ModuleDict) for name, part in block.named_modules()
     )

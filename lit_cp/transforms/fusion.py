@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lit_cp import private
 from lit_cp.comm.agreement import brief
@@ -20,6 +20,11 @@ FEWEST_TOKENS = 2  # torch compiles anew for a size of 0 or 1
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
+
+
+def _no_experts(forward: object, hidden: Tensor, *routing: Any, **more: Any) -> Tensor:
+    """In a trial they would wait for the tokens of other data ranks, which need not be making one."""
+    return hidden
 
 
 class Compiled:
@@ -59,7 +64,7 @@ class Fusion:
 
         A block is one graph unless it has tiles, experts, a scan or a user's hooks inside. Then each part is one.
         """
-        if has_inner_units(block.module) or not private.can_compile():
+        if has_inner_units(block.module, block.routed) or not private.can_compile():
             return {}
         parts = [*(mixer.module for mixer in block.mixers if mixer.kind == "attention"), *block.norms, *block.mlps]
         units = [block.module]
@@ -68,7 +73,8 @@ class Fusion:
         keys: dict[nn.Module, Any] = {unit: (block.kind, type(unit)) for unit in units}
         case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
         if case not in self._verdicts:
-            self._try(case, call, keys, run)
+            idle = dict.fromkeys(block.routed, _no_experts)
+            self._try(case, call, keys, lambda own, *args, **kwargs: run(own | idle, *args, **kwargs))
         return {unit: partial(self._fused, key) for unit, key in keys.items()} if self._verdicts.get(case) else {}
 
     def compiled(self, key: Hashable) -> Compiled:

@@ -1,7 +1,7 @@
 """Gather the root FSDP unit's parameters around code that does not go through the root's `forward`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ class Gate:
     def __init__(self) -> None:
         self.root: Any = None  # until the module is sharded, code simply runs
         self.updates = 0  # optimizer steps so far
+        self.holders: list[Callable[[], AbstractContextManager[None]]] = []  # of what FSDP alone does not gather
         self._open = self._holding = False
         self._written: Tensor | None = None  # by the last training step
 
@@ -148,7 +149,10 @@ class Gate:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
         try:
-            yield
+            with ExitStack() as stack:
+                for holder in self.holders:
+                    stack.enter_context(holder())
+                yield
         finally:
             self._holding = False
             for unit in units:

@@ -29,6 +29,7 @@ class Setting:
     warn: Callable[[str], None] = lambda message: None
     fusion: Fusion | None = None
     tries_loss: bool = True  # whether the fused loss is compared with the plain one at first use
+    everyone: Together | None = None  # like `together`, where experts' tokens cross data ranks
     sized_for: str | None = None  # the type of device whose tile sizes are used, if it is not `device`'s
 
     @property
@@ -52,7 +53,8 @@ def run_layers(anatomy: Anatomy, setting: Setting) -> None:
     for stack in (*anatomy.stacks, *anatomy.tower):
         budget = None
         if setting.options.keep is None:
-            budget = Budget(stack, setting.room, can_offload, setting.together, setting.say)
+            together = (setting.everyone if any(block.routed for block in stack) else None) or setting.together
+            budget = Budget(stack, setting.room, can_offload, together, setting.say)
         for index, block in enumerate(stack):
             wrap_forward(block.module, _Layer(block, index, setting, budget, recomputation))
 

@@ -1,5 +1,6 @@
 """The job's ranks as a grid: data, ring, Ulysses and tensor, outermost first."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lit_cp.comm.groups import split
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.plan.degrees import Degrees, divisors, fit_degrees
+from lit_cp.plan.degrees import Degrees, divisors, fit_degrees, require_experts_fit
 from lit_cp.transforms.options import Options
 
 
@@ -18,7 +19,8 @@ class Mesh:
     """`device_mesh` has the dimensions "data_parallel" and "tensor_parallel", as in Lightning's own strategy.
 
     Its "data_parallel" spans data × context, since that is what gradients are averaged over. With a `shard_size`
-    it is split into "replicate" and "shard".
+    it is split into "replicate" and "shard". `experts` is the same ranks again, with "expert" in the place of
+    "tensor_parallel".
     """
 
     degrees: Degrees
@@ -30,6 +32,8 @@ class Mesh:
     data: dist.ProcessGroup  # one rank for each batch
     peers: dist.ProcessGroup  # context × tensor: the ranks that hold this rank's batch
     replicas: dist.ProcessGroup  # data × context: the ranks that hold this rank's tensor-parallel slice
+    tensor_peers: dist.ProcessGroup  # the tensor ranks, for what must not hold up the regions' own messages
+    experts: DeviceMesh | None
 
     @property
     def fsdp(self) -> DeviceMesh:
@@ -44,7 +48,8 @@ class Mesh:
 
     def __str__(self) -> str:
         ring, ulysses = self.group.ring_size, self.group.ulysses_size
-        return f"data {self.degrees.data} × ring {ring} × Ulysses {ulysses} × tensor {self.degrees.tensor}"
+        text = f"data {self.degrees.data} × ring {ring} × Ulysses {ulysses} × tensor {self.degrees.tensor}"
+        return text if self.experts is None else f"{text}, with experts over {self.experts.shape[-1]} ranks"
 
 
 def degrees_for(options: Options, devices: int) -> Degrees:
@@ -59,7 +64,14 @@ def degrees_for(options: Options, devices: int) -> Degrees:
             f"shard_size={options.shard_size} does not divide the {replicas} data × context rank(s). "
             f"Use one of {divisors(replicas)}."
         )
+    require_experts_fit(options.expert_parallel_size, devices)
     return degrees
+
+
+def expert_shards(options: Options, devices: int) -> int:
+    """Over how many ranks FSDP shards each rank's experts: one copy spans as few as `shard_size` allows."""
+    size, tensor = options.expert_parallel_size, options.tensor_parallel_size
+    return (devices if options.shard_size == "auto" else math.lcm(options.shard_size * tensor, size)) // size
 
 
 def build_mesh(options: Options, device: torch.device, ranks_per_node: int, timeout: timedelta) -> Mesh:
@@ -75,17 +87,23 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
         parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2).tolist()
         return split(world, parts, purpose, timeout)
 
-    shape = {"data_parallel": data * context}
-    if options.shard_size not in ("auto", data * context):
-        shape = {"replicate": data * context // int(options.shard_size), "shard": int(options.shard_size)}
+    def mesh_of(name: str, size: int, shards: int, purpose: str) -> DeviceMesh:
+        shape = {"replicate": world.size() // size // shards, "shard": shards}
+        shape = {"data_parallel": shards} if shape["replicate"] == 1 else shape
+        ranks = grid.view(*shape.values(), size)
+        groups = [group_along(ranks, dim, purpose=purpose) for dim in range(ranks.ndim)]
+        return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=(*shape, name))
+
     # Weights travel apart from the small messages by which ranks agree, so that one is never taken for the other.
-    weights = grid.view(*shape.values(), tensor)
-    groups = [group_along(weights, dim, purpose="weights") for dim in range(weights.ndim)]
-    device_mesh = DeviceMesh.from_group(groups, device.type, weights, mesh_dim_names=(*shape, "tensor_parallel"))
+    shards = data * context if options.shard_size == "auto" else options.shard_size
+    device_mesh, experts = mesh_of("tensor_parallel", tensor, shards, "weights"), None
+    if options.expert_parallel_size > 1:
+        experts = mesh_of("expert", options.expert_parallel_size, expert_shards(options, world.size()), "experts")
 
     ulysses = context if options.ulysses_size == "all" else options.ulysses_size
     group = ContextParallelGroup(group_along(grid, 1), ulysses, options.fp8, kernel=options.kernel)
     return Mesh(
         degrees, device, ranks_per_node, device_mesh, group, world,
         data=group_along(grid, 0), peers=group_along(grid, 1, 2), replicas=group_along(grid, 0, 1),
+        tensor_peers=group_along(grid, 2, purpose="gradients"), experts=experts,
     )  # fmt: skip

@@ -1,19 +1,35 @@
 """Find the parts of an arbitrary module, and wrap their `forward` without renaming any parameter."""
 
 import functools
+import inspect
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from lit_cp.private import hook_tables
 
+T = TypeVar("T")
 Wrappers = dict[nn.Module, Callable[..., Any]]  # each is called as `wrapper(forward, ...)`
+
+
+@contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return (dict(zip(inspect.signature(forward).parameters, args)) if args else {}) | kwargs
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
@@ -66,9 +82,9 @@ def without_foreign_hooks(module: nn.Module) -> Iterator[None]:
             table[key] = hook
 
 
-def has_inner_units(module: nn.Module) -> bool:
+def has_inner_units(module: nn.Module, apart: Collection[nn.Module] = ()) -> bool:
     """Whether FSDP gathers some part of the module by itself."""
-    return any(isinstance(part, FSDPModule) for part in module.modules() if part is not module)
+    return any(isinstance(part, FSDPModule) for part in module.modules() if part is not module and part not in apart)
 
 
 def outermost(module: nn.Module, wanted: Callable[[nn.Module], bool], name: str = "") -> Iterator[tuple[str, Any]]:

@@ -40,11 +40,14 @@ class Options:
     check_model: bool = True
     fuse: bool | Literal["auto"] = field(default="auto", kw_only=True)
     activation_memory: float | None = field(default=None, kw_only=True)
+    expert_parallel_size: int = field(default=1, kw_only=True)
+    sequence_parallel: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("context_parallel_size", "shard_size", "data_parallel_size"):
             require_size(name, getattr(self, name))
         require_size("tensor_parallel_size", self.tensor_parallel_size, auto=False)
+        require_size("expert_parallel_size", self.expert_parallel_size, auto=False)
         if self.ulysses_size != "all":
             require_size("ulysses_size", self.ulysses_size)
         if self.tile_size is not None:

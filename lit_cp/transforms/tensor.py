@@ -1,4 +1,4 @@
-"""Tensor parallelism from a `tp_plan`: projections in by columns, out by rows, then one all-reduce."""
+"""Tensor parallelism from a `tp_plan`: projections in by columns, out by rows, then one sum over the ranks."""
 
 import re
 from collections import defaultdict
@@ -13,12 +13,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lit_cp.comm.regions import Move, cross
+from lit_cp.comm.rows import RowGroup, trade
+from lit_cp.context.group import ContextParallelGroup
 from lit_cp.private import tensor_tables, version
 from lit_cp.transforms.modules import is_hf_model, outermost, parameter_uses, wrap_forward
+from lit_cp.transforms.tiling import UNREAD
 
 Style = str | tuple[int, ...] | ParallelStyle  # a tuple gives the widths of a fused projection's parts
 
@@ -133,9 +136,9 @@ def local_columns(widths: tuple[int, ...], rank: int, ranks: int) -> list[slice]
     return [slice(at + rank * width // ranks, at + (rank + 1) * width // ranks) for at, width in zip(starts, widths)]
 
 
-def shard_region(region: Region, mesh: DeviceMesh) -> None:
+def shard_region(region: Region, mesh: DeviceMesh, context: ContextParallelGroup | None = None) -> "Edges":
     group = mesh.get_group()
-    inputs = _SharedInputs(group, region.input_is_constant)
+    edges = Edges(region, group, context)
     for name, style in region.styles.items():
         child = region.child(name)
         if isinstance(style, ParallelStyle):
@@ -149,38 +152,75 @@ def shard_region(region: Region, mesh: DeviceMesh) -> None:
             widths = region.fused_widths(name)
             for linear in _linears(child, by_rows=str(style).startswith("rowwise")):
                 if widths is None:
-                    _shard_linear(linear, LINEAR_STYLES[str(style)], inputs, mesh)
+                    _shard_linear(linear, LINEAR_STYLES[str(style)], edges, mesh)
                 else:
-                    _shard_fused(linear, widths, mesh)
-    if sum(str(style).startswith("colwise") for style in region.styles.values()) > 1:
-        wrap_forward(region.module, inputs.during)
+                    _shard_fused(linear, widths, edges, mesh)
+    wrap_forward(region.module, edges.during)
+    return edges
 
 
-class _SharedInputs:
-    """A tensor enters the region once for all its column projections, so that backward sends their sum."""
+class Edges:
+    """How tensors enter and leave one region. One enters once for all column projections, so backward sends one sum."""
 
-    def __init__(self, group: dist.ProcessGroup, is_constant: bool) -> None:
-        self._group, self._is_constant = group, is_constant
-        self._seen: list[tuple[Tensor, int, Tensor]] | None = None  # kept no longer than the region's forward
+    def __init__(self, region: Region, group: dist.ProcessGroup, context: ContextParallelGroup | None) -> None:
+        self.region, self._group, self._context = region, group, context
+        rows = [region.child(name) for name, style in region.styles.items() if str(style).startswith("rowwise")]
+        self.row_projection: Any = rows[0] if len(rows) == 1 else None
+        self.can_scatter = len(rows) == 1 and all(map(_is_plain, _linears(rows[0], by_rows=True)))
+        self._heads_width = getattr(self.row_projection, "in_features", 0) // group.size()
+        self._base = getattr(self.row_projection, "base_layer", self.row_projection)
+        # These are kept no longer than the region's forward.
+        self._seen: list[tuple[Tensor, int, Tensor]] | None = None
+        self._scatter: RowGroup | None = None
 
-    def during(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and not self._is_constant:  # compiled code cannot see a change in place
+    def during(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and not self.region.input_is_constant:  # it could not see a change in place
             return forward(*args, **kwargs)
-        self._seen = []
+        self._seen = self._seen or []
+        if self._context is not None:
+            self._context.own_heads = self._heads_width, self._group.rank()
         try:
             return forward(*args, **kwargs)
         finally:
             self._seen = None
+            if self._context is not None:
+                self._context.own_heads = 0, 0
+
+    def from_shares(
+        self, rows: RowGroup, share: Tensor, whole: Tensor, scatters: bool, forward: Callable[..., Any],
+        /, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        """The region's forward on `whole`, which was joined from each rank's `share`."""
+        self._seen = [(whole, _changes(whole), rows.rejoin(share, whole, -2))]
+        self._scatter = rows if scatters else None
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._seen = self._scatter = None
 
     def enter(self, move: Move, x: Tensor) -> Tensor:
         if self._seen is None or move != "keep" or not (x.requires_grad and torch.is_grad_enabled()):
             return cross(move, x, self._group)
-        changes = 0 if torch.compiler.is_compiling() else version(x)
-        for earlier, changes_then, entered in self._seen:
-            if earlier is x and changes_then == changes:
+        for earlier, changes, entered in self._seen:
+            if earlier is x and changes == _changes(x):
                 return entered
-        self._seen.append((x, changes, cross(move, x, self._group)))
+        self._seen.append((x, _changes(x), cross(move, x, self._group)))
         return self._seen[-1][2]
+
+    def leave(self, move: Move, x: Tensor, linear: nn.Module) -> Tensor:
+        if self._scatter is None or move != "sum":
+            return cross(move, x, self._group)
+        if linear is self._base and not torch.compiler.is_compiling() and UNREAD.get() is self.region.module:
+            return self._scatter.share(x, -2)  # it has the same backward, and sends nothing now
+        return self._scatter.share_of_sum(x, -2)
+
+
+def _changes(x: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() else version(x)
+
+
+def _is_plain(linear: nn.Module) -> bool:
+    return type(linear) is nn.Linear and "forward" not in vars(linear)
 
 
 def _distribute(linear: nn.Module, mesh: DeviceMesh, by_rows: bool) -> None:
@@ -189,21 +229,19 @@ def _distribute(linear: nn.Module, mesh: DeviceMesh, by_rows: bool) -> None:
         setattr(linear, name, nn.Parameter(distribute_tensor(value.detach(), mesh, [placement]), value.requires_grad))
 
 
-def _shard_linear(linear: Any, style: Linear, inputs: _SharedInputs, mesh: DeviceMesh) -> None:
-    is_plain = type(linear) is nn.Linear and "forward" not in vars(linear)
-    if not is_plain:
+def _shard_linear(linear: Any, style: Linear, edges: Edges, mesh: DeviceMesh) -> None:
+    if not _is_plain(linear):
         parallelize_module(linear, mesh, style.in_torch())
         return
     _distribute(linear, mesh, style.by_rows)
-    group = mesh.get_group()
 
     def project(_: object, x: Tensor) -> Tensor:
         if isinstance(x, DTensor):  # from a ParallelStyle before it
             x = x.redistribute(placements=[Replicate() if style.move_in else Shard(-1)]).to_local()
-        x = x if style.move_in is None else inputs.enter(style.move_in, x)
+        x = x if style.move_in is None else edges.enter(style.move_in, x)
         bias = None if linear.bias is None else linear.bias.to_local()
         out = F.linear(x, linear.weight.to_local(), None if style.by_rows else bias)
-        out = out if style.move_out is None else cross(style.move_out, out, group)
+        out = out if style.move_out is None else edges.leave(style.move_out, out, linear)
         return out + bias.to(out.dtype) if style.by_rows and bias is not None else out
 
     wrap_forward(linear, project)
@@ -238,18 +276,26 @@ def _with_summed_tail(width: int, group: dist.ProcessGroup, forward: Callable[..
     return torch.cat([out[..., :-width], cross("keep", out[..., -width:], group)], -1)
 
 
-def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], mesh: DeviceMesh) -> None:
-    """Stored in its own row order, so that checkpoints need no conversion. Each forward picks out this rank's rows."""
+def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], edges: Edges, mesh: DeviceMesh) -> None:
+    """Stored in its own row order, so that checkpoints need no conversion. A forward fetches only the rows it lacks."""
     _distribute(linear, mesh, by_rows=False)
-    columns, group = local_columns(widths, mesh.get_local_rank(), mesh.size()), mesh.get_group()
+    rank, ranks, group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
+    held = sum(widths) // ranks
+
+    def stored_on(holder: int, user: int) -> list[range]:
+        """The rows of the holder's shard that the user computes with."""
+        parts = local_columns(widths, user, ranks)
+        return [range(max(part.start - holder * held, 0), min(part.stop - holder * held, held)) for part in parts]
+
+    leaving = [(rows.start, rows.stop) for user in range(ranks) for rows in stored_on(rank, user) if rows]
+    sent = [sum(map(len, stored_on(rank, user))) for user in range(ranks)]
+    arriving = [sum(map(len, stored_on(holder, rank))) for holder in range(ranks)]
 
     def mine(parameter: Any) -> Tensor:
-        whole = parameter.full_tensor(grad_placements=[Partial()])
-        return torch.cat([whole[rows] for rows in columns])
+        local = parameter.to_local()
+        return trade(torch.cat([local[start:stop] for start, stop in leaving]), sent, arriving, group)
 
     def project(_: object, x: Tensor) -> Tensor:
-        return F.linear(
-            cross("keep", x, group), mine(linear.weight), None if linear.bias is None else mine(linear.bias)
-        )
+        return F.linear(edges.enter("keep", x), mine(linear.weight), None if linear.bias is None else mine(linear.bias))
 
     wrap_forward(linear, project)

@@ -46,7 +46,7 @@ def _if_long(
 
 
 def _in_tiles(module: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-    return tiled(lambda tile, _: forward(tile), x, size, module.parameters())
+    return tiled(lambda tile, _: forward(tile), x, size, module.parameters(), module)
 
 
 @torch.compiler.disable
@@ -69,7 +69,7 @@ def _mlp_with_its_norm(mlp: nn.Module, size: int, forward: Callable[..., Tensor]
     if (source := _source_of(x)) is None:
         return _in_tiles(mlp, size, forward, x)
     normalise, parameters = source.normalise, [*source.norm.parameters(), *mlp.parameters()]
-    return tiled(lambda tile, _: forward(normalise(tile)), source.x, size, parameters)
+    return tiled(lambda tile, _: forward(normalise(tile)), source.x, size, parameters, mlp)
 
 
 def _mixer_without_its_input(size: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,18 +1,23 @@
 """Run a token-wise function a tile at a time, in both passes, so that its intermediates never exist in full."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.private import wait_for
 from lit_cp.transforms import rng
+from lit_cp.transforms.modules import holding
 
 TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
+
+# While backward runs a module on a tile again: that module. Only the graph of its output is used, and not its values.
+UNREAD: ContextVar[nn.Module | None] = ContextVar("lit_cp_unread", default=None)
 
 
 def tiles(tokens: int, size: int) -> list[slice]:
@@ -32,11 +37,14 @@ def forgetting(saved: Callable[[Tensor], None] | None = None) -> saved_tensors_h
 
 
 @torch.compiler.disable
-def tiled(fn: TileFn, x: Tensor, size: int, parameters: Iterable[Tensor]) -> Tensor:
-    """`fn` over tiles of dimension 1, joined. Only `x` is saved. `fn` may use `parameters`, and no other leaf."""
+def tiled(fn: TileFn, x: Tensor, size: int, parameters: Iterable[Tensor], last: nn.Module | None = None) -> Tensor:
+    """`fn` over tiles of dimension 1, joined. Only `x` is saved. `fn` may use `parameters`, and no other leaf.
+
+    `last` is the module whose output `fn` returns.
+    """
     stash: list[Tensor] = []
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    return _Tiled.apply(fn, size, stash, *_Stash.apply(stash, x, *trained[:1]), *trained)
+    return _Tiled.apply(fn, last, size, stash, *_Stash.apply(stash, x, *trained[:1]), *trained)
 
 
 class _Stash(torch.autograd.Function):
@@ -59,8 +67,10 @@ class _Stash(torch.autograd.Function):
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fn: TileFn, size: int, stash: list[Any], x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.fn, ctx.size, ctx.stash, ctx.parameters = fn, size, stash[0], parameters
+    def forward(
+        ctx: Any, fn: TileFn, last: object, size: int, stash: list[Any], x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        ctx.fn, ctx.last, ctx.size, ctx.stash, ctx.parameters = fn, last, size, stash[0], parameters
         ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
         return joined(fn, x, size, ctx.autocast)
 
@@ -73,7 +83,7 @@ class _Tiled(torch.autograd.Function):
         with rng.replaying(ctx.rng, x.device):
             for tile in tiles(x.shape[1], ctx.size):
                 piece = _piece(x, tile)
-                with torch.enable_grad(), ctx.autocast():
+                with torch.enable_grad(), ctx.autocast(), holding(UNREAD, ctx.last):
                     out = ctx.fn(piece, tile)
                 dx[:, tile], *parts = torch.autograd.grad(
                     out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True
@@ -81,7 +91,7 @@ class _Tiled(torch.autograd.Function):
                 wait_for(out)  # nothing reads it
                 totals = list(map(_accumulate, totals, parts))
                 del out, parts
-        return None, None, None, dx, *totals
+        return None, None, None, None, dx, *totals
 
 
 def joined(fn: TileFn, x: Tensor, size: int, autocast: Callable[[], torch.autocast]) -> Tensor:

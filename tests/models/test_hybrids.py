@@ -1,4 +1,4 @@
-"""Hybrids train as one process does when it runs each document alone. Their states decay slowly, so that faults show."""
+"""Hybrids train as one process does when it runs each document alone. States decay slowly, so that faults show."""
 
 import warnings
 from functools import partial
@@ -329,4 +329,5 @@ def fit_from_files(folder):
 
 def test_a_hybrid_is_read_in_shards_from_its_files(tmp_path):
     build("qwen3_5").save_pretrained(tmp_path)
-    assert_same_weights(ranks.run(2, fit_from_files, tmp_path), one_process(hybrid("qwen3_5"), DOCUMENTS, 1), 2e-5)
+    in_memory = ranks.run(2, fit, hybrid("qwen3_5"), DOCUMENTS, {"check_model": False}, 1)[0]
+    assert_same_weights(ranks.run(2, fit_from_files, tmp_path), in_memory, 0)

@@ -126,7 +126,9 @@ def test_bf16_mixed_is_as_near_to_fp32_as_one_device_is(strategy):
 def all_reduces_in_a_fused_step():
     module, batch = Module(), next(iter(DataLoader(samples(), 2)))
     with mock.patch.object(fusion, "BACKEND", "aot_eager"):
-        trainer({"tensor_parallel_size": 2, "fuse": True}, max_steps=1).fit(module, DataLoader(samples(), 2))
+        trainer({"tensor_parallel_size": 2, "sequence_parallel": False, "fuse": True}, max_steps=1).fit(
+            module, DataLoader(samples(), 2)
+        )
     with torch.profiler.profile(record_shapes=True) as profile:
         module.loss(batch).backward()
     return sum(e.name == "gloo:all_reduce" and e.input_shapes == [[1, 74, 32]] for e in profile.events())

@@ -287,7 +287,9 @@ def test_a_modules_own_configure_model(make):
 
 def all_reduces_in_a_step():
     module = Module()
-    trainer({"tensor_parallel_size": 2}, limit_train_batches=0).fit(module, DataLoader(samples(), 2))
+    trainer({"tensor_parallel_size": 2, "sequence_parallel": False}, limit_train_batches=0).fit(
+        module, DataLoader(samples(), 2)
+    )
     with torch.profiler.profile(record_shapes=True) as profile:
         module.loss(next(iter(DataLoader(samples(), 2)))).backward()
     return sum(e.name == "gloo:all_reduce" and e.input_shapes == [[1, 74, 32]] for e in profile.events())

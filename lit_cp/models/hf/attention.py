@@ -1,11 +1,10 @@
 """The attention and mask functions that transformers calls in a sharded model."""
 
 import copy
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +14,6 @@ from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.masks import Rule, rule_of
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.private import attention_of, set_attention
-
-T = TypeVar("T")
 
 IMPLEMENTATION = "lit_cp"
 PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get it
@@ -46,19 +43,10 @@ class ShardedMask:
 RUNNING: ContextVar[Running | None] = ContextVar("lit_cp_running", default=None)
 
 
-@contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def use_attention(
     model: nn.Module, implementation: str, apart: Container[nn.Module] = ()
 ) -> list[tuple[PreTrainedConfig, str | None]]:
-    """Returns the configs that it changed, each with what it had. Those that only modules `apart` hold stay as they are.
+    """Returns the configs that it changed, each with what it had. Those that only modules `apart` hold stay.
 
     The model gets configs of its own first, since it may share them with a model that is not being changed.
     """

@@ -16,20 +16,22 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from lit_cp.comm.rows import RowGroup
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf import inputs as model_inputs
-from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, holding, use_attention
+from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, use_attention
+from lit_cp.models.hf.balance import LocalLogits
 from lit_cp.models.hf.describe import towers_in
 from lit_cp.models.hf.errors import CacheError, UnshardableCallError, UnsupportedModelError
 from lit_cp.models.hf.masks import Rule
-from lit_cp.models.hf.packing import Packing, by_name
+from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.private import attention_of, set_attention
 from lit_cp.models.hf.towers import METHODS, Towers
-from lit_cp.private import child_table
+from lit_cp.private import child_table, tree_leaves
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.modules import by_name, holding, wrap_forward
 from lit_cp.transforms.outputs import ShardedOutput
 from lit_cp.transforms.tiling import current_autocast
 
@@ -40,6 +42,7 @@ class Crossing:
 
     tile: ModelOutput | None = None  # if set, the backbone returns this and computes nothing
     whole: bool = False  # the head is to be given every token
+    sums_routers: bool = False  # its auxiliary loss takes this rank's router logits
     packing: Packing = field(init=False)
     local: ModelOutput = field(init=False)  # the backbone's output for this rank's tokens
     lazy: dict[str, Callable[[], Any]] = field(init=False)
@@ -55,6 +58,7 @@ class Boundary:
     The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
     `run_backbone` calls a function under this shard's own random stream. `check_batch` is shown the whole inputs.
     `with_data_ranks` gives the value of each data rank that runs the model in step with this one.
+    `shares` are the tensor ranks, if they share the tokens.
     """
 
     def __init__(
@@ -67,13 +71,14 @@ class Boundary:
         attend: Callable[..., Tensor] = attention,
         with_data_ranks: Callable[[Any], list[Any]] = lambda value: [value],
         warn: Callable[[str], None] = lambda message: None,
+        shares: RowGroup | None = None,
     ) -> None:
         if not anatomy.boundary:
             raise UnsupportedModelError("it has no backbone apart from its head")
         self.model: PreTrainedModel = anatomy.model
         self.group, self.gate, self._anatomy = group, gate, anatomy
         self._run_backbone, self._check_batch, self._attend = run_backbone, check_batch, attend
-        self._with_data_ranks = with_data_ranks
+        self._with_data_ranks, self._shares = with_data_ranks, shares
         self._flash_rules = "flash" in str(attention_of(self.model.config))
         self._numbering = model_inputs.numbering_of(self.model)
         in_blocks = {part for block in anatomy.blocks for part in block.module.modules()}
@@ -98,12 +103,13 @@ class Boundary:
             self.model.generate = wraps(self.model.generate)(partial(self._generate, self.model.generate))
 
     def _whole_if_need_be(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Decoding with a cache runs whole on every rank. So does any call of a frozen model that cannot be sharded."""
+        """Decoding with a cache runs whole on every rank. So does a call that cannot be sharded and trains nothing."""
         try:
             return forward(*args, **kwargs)
         except UnshardableCallError as error:
             decodes = isinstance(error, CacheError) and not torch.is_grad_enabled()
-            if CROSSING.get() is not None or not (decodes or not any(p.requires_grad for p in self.model.parameters())):
+            tensors = [*self.model.parameters(), *tree_leaves((args, kwargs))]
+            if CROSSING.get() is not None or not (decodes or not any(getattr(x, "requires_grad", 0) for x in tensors)):
                 raise
         with self._whole():
             return forward(*args, **kwargs)
@@ -161,7 +167,9 @@ class Boundary:
         rules = model_inputs.take_rules(inputs)
         self._check_batch({name: inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids")})
         config = self.model.config.get_text_config()
-        packing = Packing(inputs, config, self.group, self._flash_rules, self._numbering, self._anatomy.causal)
+        packing = Packing(
+            inputs, config, self.group, self._flash_rules, self._numbering, self._anatomy.causal, self._shares
+        )
         local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
         if self._towers is not None and self._towers.ties and "inputs_embeds" in local_inputs:
             embeddings = local_inputs["inputs_embeds"]
@@ -170,7 +178,8 @@ class Boundary:
         if isinstance(rules, Mapping):
             local_inputs["attention_mask"] = {name: rule and ShardedMask(running, rule) for name, rule in rules.items()}
         if self._anatomy.is_hybrid:
-            local_inputs |= model_inputs.for_hybrids(packing, local_inputs["attention_mask"]) | {PACKING: packing}
+            model_inputs.refuse_holes(packing)
+            local_inputs[PACKING] = packing
 
         pooler = child_table(module).get("pooler")  # it reads each row's first token, so it waits for the gather
         with ExitStack() as stack:
@@ -188,6 +197,8 @@ class Boundary:
             head.packing, head.local, head.lazy = packing, local, lazy
         if head is not None and not head.whole:  # the head runs on one token, and only the rest of its output is used
             routers = {name: lazy[name] for name in local if name == "router_logits"}
+            if routers and head.sums_routers and local.router_logits:
+                routers["router_logits"] = partial(LocalLogits, local.router_logits, packing)
             return ShardedOutput(type(local), {"last_hidden_state": local.last_hidden_state[:, :1].detach()}, routers)
         output = ShardedOutput(type(local), {}, lazy)
         return output if self.is_lazy else output.gathered()
@@ -220,7 +231,7 @@ def _pooled(backbone: Any, hidden: Tensor) -> Tensor:
 def _gathered(packing: Packing, name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(None if part is None else _gathered(packing, name, part) for part in value)
-    tokens = packing.tokens + packing.fillers
+    tokens = packing.rows
     if name in ("last_hidden_state", "hidden_states", "router_logits") and isinstance(value, Tensor):
         if value.ndim >= 3 and value.shape[:2] == (1, tokens):
             return packing.gather(value[0])

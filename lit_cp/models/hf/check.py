@@ -15,8 +15,8 @@ from transformers import PreTrainedModel
 
 from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.private import uses_attention_interface
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.stand_in import VOCABULARY, quietly, stand_in, structure
@@ -60,9 +60,9 @@ def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
         return Proof(denied)
     with quietly():
         try:
-            copy = _trainable(stand_in(model))
+            copy = trainable(stand_in(model))
             batch = probe_batch(copy)
-            expected = _observe(structure(copy), batch)
+            expected = observe(structure(copy), batch)
         except Exception as error:
             return Proof(f"the probe could not run it on one device ({brief(error)})")
         fault_without = partial(
@@ -82,10 +82,10 @@ def find_fusion_fault(model: PreTrainedModel) -> str | None:
     """Why a stand-in's layers do not compile to the same result on this machine's CPU, or None if they do."""
     fusion = Fusion(lambda value: [value], lambda message: None)
     with quietly():
-        copy = _trainable(stand_in(model))
+        copy = trainable(stand_in(model))
         setting = Setting(Options(), torch.device("cpu"), fusion=fusion)
         shard_model(describe(copy).without(["fused head"]), ContextParallelGroup.alone(), Gate(), setting)
-        _observe(copy, probe_batch(copy))
+        observe(copy, probe_batch(copy))
     return fusion.fault
 
 
@@ -123,13 +123,13 @@ def _denied(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _trainable(model: PreTrainedModel) -> PreTrainedModel:
+def trainable(model: PreTrainedModel) -> PreTrainedModel:
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.numel() <= _LARGEST_TRAINED)
     return model
 
 
-def _observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
+def observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
     real = batch["attention_mask"].bool()
     with torch.enable_grad():
         if "labels" in batch:
@@ -149,11 +149,21 @@ def _observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
 def _fault(
     model: PreTrainedModel, batch: dict[str, Any], expected: Observed, options: Options, given_up: tuple[Claim, ...]
 ) -> str | None:
-    def prepare(group: ThreadGroup) -> Callable[[], Observed]:
-        own = structure(model)  # some adapters change their module while they run
+    def shard(own: PreTrainedModel, group: ThreadGroup) -> None:
         setting = Setting(options, torch.device("cpu"), tries_loss=False)
         shard_model(describe(own).without(given_up), group, Gate(), setting, attend=attend_gathered)
-        return partial(_observe, own, batch)
+
+    return fault_on_threads(model, batch, expected, shard)
+
+
+def fault_on_threads(
+    model: PreTrainedModel, batch: dict[str, Any], expected: Observed, shard: Callable[[Any, ThreadGroup], None]
+) -> str | None:
+    """How a copy for each thread, changed by `shard`, differs from what is expected, if it does."""
+
+    def prepare(group: ThreadGroup) -> Callable[[], Observed]:
+        shard(own := structure(model), group)  # some adapters change their module while they run
+        return partial(observe, own, batch)
 
     try:
         shards = on_threads(prepare)
@@ -165,7 +175,7 @@ def _fault(
     floor = 1e-2 * max(
         (float(expected[name].abs().max()) for name in gradients), default=0
     )  # some are 0 but for rounding
-    jittered = cache(lambda: _observe(_with_rounded_embeddings(model), batch))
+    jittered = cache(lambda: observe(_with_rounded_embeddings(model), batch))
 
     def rounding(names: list[str], floor: float) -> float:
         return max(relative_error(jittered()[name], expected[name], floor) for name in names)

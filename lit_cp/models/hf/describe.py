@@ -15,7 +15,7 @@ from lit_cp.models.hf.seams import seams_of
 from lit_cp.models.plain import bare_block, describe_stacks
 from lit_cp.transforms.anatomy import Anatomy, Block, Mixer
 from lit_cp.transforms.modules import is_stack, outermost
-from lit_cp.transforms.tensor import STYLES, Region, regions_of
+from lit_cp.transforms.tensor import FUSED, STYLES, Region, Style, regions_of
 
 _OTHER_MIXERS = re.compile(
     r"Mamba|Mixer|ShortConv|Recurrent|Rglru|Rwkv.*(Attention|FeedForward)|LSTM|GRU|Delta|Linear.*Att|Lightning"
@@ -83,7 +83,15 @@ def _block(config: PreTrainedConfig, places: dict[nn.Module, int], layer: nn.Mod
     share = chosen / (_setting(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
     active = block.active_parameters - (1 - share) * sum(p.numel() for p in routed)
     width = block.width + (chosen - 1) * sum(p.shape[-2] for p in routed if p.ndim == 3)
-    return Block(layer, kind, width, active, mixers, norms, mlps, experts)
+    stacked = tuple(part for holder in experts for part in holder.modules() if _is_stacked(part))
+    return Block(layer, kind, width, active, mixers, norms, mlps, experts, stacked)
+
+
+def _is_stacked(module: nn.Module) -> bool:
+    """Whether it is behind transformers' interface for experts, and holds nothing but one entry for each of them."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    sizes = {x.shape[:1] if "." not in name and isinstance(x, nn.Parameter) else None for name, x in tensors.items()}
+    return hasattr(module, "has_gate") and sizes == {(getattr(module, "num_experts", None),)}
 
 
 def _mixers_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -165,4 +173,12 @@ def _regions(model: PreTrainedModel, mixers: dict[nn.Module, Mixer]) -> Iterator
         if "*" in region.kind and all(region.child(name) is not head for name in region.styles):
             mixer = mixers.get(region.module)
             heads = (mixer.heads, mixer.kv_heads) if mixer else (0, 0)
-            yield replace(region, heads=heads, input_is_constant=True)
+            yield replace(region, styles=_without_gather(region), heads=heads, input_is_constant=True)
+
+
+def _without_gather(region: Region) -> dict[str, Style]:
+    """transformers gathers the output of a fused gate and up projection. Sharded by halves, it need not be."""
+    is_gathered = region.styles == {"gate_up_proj": "colwise_gather_output", "down_proj": "rowwise_split_input"}
+    if is_gathered and "chunk" in inspect.unwrap(type(region.module).forward).__code__.co_names:
+        return {"gate_up_proj": FUSED, "down_proj": "rowwise"}
+    return region.styles

@@ -16,14 +16,13 @@ from torch.distributed.tensor import DTensor
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from lit_cp.comm.agreement import brief
-from lit_cp.models.hf.attention import holding
+from lit_cp.models.hf.balance import takes_local_logits
 from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing
-from lit_cp.models.hf.packing import by_name
 from lit_cp.private import hook_tables, tree_leaves
 from lit_cp.transforms.anatomy import Head
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.loss import FusedLoss
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.modules import by_name, holding, wrap_forward
 from lit_cp.transforms.outputs import IGNORED, LazyLogits, ShardedOutput, log_probs_of, next_tokens
 from lit_cp.transforms.rehearsal import Call, difference
 from lit_cp.transforms.tiling import current_autocast, tiled
@@ -50,6 +49,7 @@ class ShardedHead:
         self._fused = None if head.projection is None else FusedLoss(head.projection, setting.loss_tile)
         if self._fused is not None and setting.fusion is not None:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
+        self._sums_routers = head.takes_tiles and takes_local_logits(self._model)
         self._tried: set[bool] = set()  # with and without gradients
         self._stock_loss = ForMaskedLMLoss if head.is_masked else ForCausalLMLoss
         if self._model.loss_function is self._stock_loss:
@@ -73,7 +73,7 @@ class ShardedHead:
                 self._count(call.packing.labelled(self._targets(on_host[inputs["labels"]]))[2], loss)
             return output
 
-        wants_dict = self._boundary.wants_dict(inputs)
+        wants_dict, call.sums_routers = self._boundary.wants_dict(inputs), self._sums_routers
         withheld = None if self._head.asks_for_loss else inputs.pop("labels", None)
         with holding(CROSSING, call):
             output = forward(**inputs, return_dict=True)
@@ -84,11 +84,11 @@ class ShardedHead:
 
         def log_probs(targets: Tensor, temperature: float) -> Tensor:
             rows, values, _ = self._log_probs(call, targets, summed=False, temperature=temperature)
-            mine = values.new_zeros(call.packing.tokens).index_copy(0, rows, values)
+            mine = values.new_zeros(call.packing.rows).index_copy(0, rows, values)
             return call.packing.gather(mine, zero_is_exact=True)
 
         later = partial(self._boundary.later, uses_weights=True)
-        lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
+        lazy = {name: value for name, value in call.lazy.items() if name in ("hidden_states", "router_logits")}
         lazy["logits"] = later(logits)
         sharded = ShardedOutput(type(output), eager, lazy, later(log_probs), self._lazy_logits(call))
         return sharded if wants_dict else sharded.to_tuple()
@@ -103,8 +103,13 @@ class ShardedHead:
 
         # The gate opens in the reader's gradient mode, so that backward finds even a frozen teacher's head gathered.
         with_weights = partial(self._boundary.gate, self._boundary.later(operator.call, uses_weights=True))
-        hidden = call.local.last_hidden_state[:, : packing.tokens]
-        deal = packing.kept.numpy().tobytes(), packing.layout.facts("a forward pass")
+        hidden = call.local.last_hidden_state
+        deal = (
+            packing.kept.numpy().tobytes(),
+            packing.layout.facts("a forward pass"),
+            hidden.shape[1],
+            packing.shares is None,
+        )
         return LazyLogits(hidden, packing, self._setting.loss_tile, has_grad, deal, of, with_weights, self._parameters)
 
     def _loss(
@@ -130,7 +135,7 @@ class ShardedHead:
         _, total, count = self._log_probs(call, targets.masked_fill(targets == ignore_index, IGNORED), summed=True)
         self._count(count, total)
         divisor = max(count, 1) if num_items_in_batch is None else num_items_in_batch
-        return -self._boundary.group.all_reduce(total) / divisor
+        return -call.packing.total(total) / divisor
 
     def _targets(self, labels: Tensor, ignored: int = IGNORED) -> Tensor:
         return labels if self._head.is_masked else next_tokens(labels, ignored)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -65,26 +64,23 @@ def sharded(inputs: Inputs, packing: Packing, config: PreTrainedConfig) -> Input
     if inputs.get(_DEEPSTACK) is not None:
         rows = inputs["visual_pos_masks"].flatten().cumsum(0).view(packing.shape) - 1
         mine = packing.shard(rows)[local["visual_pos_masks"]]
-        local[_DEEPSTACK] = [level.index_select(0, mine) for level in inputs[_DEEPSTACK]]
+        levels = inputs[_DEEPSTACK] if packing.shares is None else map(packing.shares.spread, inputs[_DEEPSTACK])
+        local[_DEEPSTACK] = [level.index_select(0, mine) for level in levels]
     # With a mask, transformers does not take the jumps in a shard's positions for packed documents.
-    mask = torch.ones(1, packing.tokens + packing.fillers, dtype=torch.bool, device=packing.device)
+    mask = torch.ones(1, packing.rows, dtype=torch.bool, device=packing.device)
     return local | {
         "attention_mask": mask,
-        "position_ids": packing.position_ids,
+        "position_ids": packing.position_ids,  # never a share: only mixers read them
         "use_cache": False,
         "return_dict": True,
     }
 
 
-def for_hybrids(packing: Packing, mask: object) -> Inputs:
-    """Their mixers read the mask, to blank what is left of the padding."""
+def refuse_holes(packing: Packing) -> None:
     if packing.has_holes:
         raise ValueError(
             "A scan or a convolution cannot span padding in the middle of a row. Pad on the left or right only."
         )
-    if packing.sighted is None or not isinstance(mask, Tensor):
-        return {}
-    return {"attention_mask": F.pad(packing.sighted, (0, packing.fillers), value=True)[None]}
 
 
 def numbering_of(model: PreTrainedModel) -> Numbering:

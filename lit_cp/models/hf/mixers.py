@@ -1,22 +1,24 @@
 """Shard the layers that mix tokens outside attention: through their seams, or else on their gathered documents."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_cp.context.halo import at_least_one_token, whole_documents
-from lit_cp.models.hf.attention import PACKING, RUNNING, ShardedMask, holding
+from lit_cp.models.hf.attention import PACKING, RUNNING, ShardedMask
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.scan_kernels import Kernels
 from lit_cp.models.hf.seams import MIXING, Mixing, install_seams, seams_of
 from lit_cp.private import tree_leaves, tree_map, tree_map_only
 from lit_cp.transforms.anatomy import Anatomy, Mixer
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.modules import holding, wrap_forward
 
 
 def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:
@@ -26,6 +28,8 @@ def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:
     for mixer in {mixer.module: mixer for mixer in anatomy.mixers if mixer.kind != "attention"}.values():
         wrapper = _on_documents if mixer.kind == "unknown" else partial(_through_seams, mixer)
         wrap_forward(mixer.module, torch.compiler.disable(wrapper))
+        if "attention_mask" in (names := list(inspect.signature(mixer.module.forward).parameters)):
+            wrap_forward(mixer.module, torch.compiler.disable(partial(_with_own_mask, names.index("attention_mask"))))
     run = partial(_mixing, Kernels(warn))
     for block in (block for block in anatomy.blocks if block.is_hybrid):
         wrap_forward(block.module, run)
@@ -65,6 +69,17 @@ def _mixing(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwar
     packing = kwargs.pop(PACKING, None)
     with holding(MIXING, packing and Mixing(packing, kernels)):
         return forward(*args, **kwargs)
+
+
+def _with_own_mask(place: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It blanks what is left of the padding. The backbone would drop it on the ranks that hold none."""
+    if (mixing := MIXING.get()) is None:
+        return forward(*args, **kwargs)
+    sighted, fillers = mixing.packing.sighted, mixing.packing.fillers
+    mask = None if sighted is None else F.pad(sighted, (0, fillers), value=True)[None]
+    if place < len(args):
+        return forward(*args[:place], mask, *args[place + 1 :], **kwargs)
+    return forward(*args, **kwargs | {"attention_mask": mask})
 
 
 def _through_seams(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

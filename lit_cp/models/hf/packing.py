@@ -1,6 +1,5 @@
 """Turn a padded or packed batch into one row of documents, shard it, and put results back in the batch's shape."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_cp.comm.rows import RowGroup
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
 from lit_cp.kernels.rows import upload
@@ -24,10 +24,6 @@ CONSUMED |= {"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_l
 Numbering = Callable[[Tensor | None, Tensor], Tensor]  # a family's default positions, from input_ids and the mask
 
 
-def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return (dict(zip(inspect.signature(forward).parameters, args)) if args else {}) | kwargs
-
-
 class Packing:
     """One forward pass's batch. Building it is the only point at which that pass waits for the device.
 
@@ -37,6 +33,9 @@ class Packing:
 
     Each rank may also run one "filler" token, which no mixer sees. It gives a rank with too few tokens something to
     reshape, and carries the batch's highest position to rotary embeddings that adapt to it.
+
+    Mixers see the context rank's `tokens` and `fillers`. The rest of the backbone sees `rows`: as many, or with
+    `shares` this tensor rank's part of them, for which there are fillers enough to make the parts equal.
     """
 
     def __init__(
@@ -47,6 +46,7 @@ class Packing:
         flash_rules: bool,
         numbering: Numbering,
         causal: bool,
+        shares: RowGroup | None = None,
     ) -> None:
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         self.shape, self.device = tuple(tokens.shape[:2]), tokens.device
@@ -82,12 +82,16 @@ class Packing:
         slots = self._kept_slots = self.kept.flatten().nonzero()[:, 0]
         bounds = [*starts.flatten()[slots].nonzero()[:, 0].tolist(), len(slots)]
         self.layout = group.layout(len(slots), causal, bounds)
-        mine = self._mine_on_host = slots[self.layout.positions]
+        mine = slots[self.layout.positions]
         self.tokens = len(mine)
         adaptive = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
         self.fillers = int(adaptive or self.tokens == 0 or (self.tokens == 1 and blind.any()))
+        self.shares, (parts, part) = shares, (1, 0) if shares is None else (shares.size, shares.rank)
+        self.fillers += -(self.tokens + self.fillers) % parts
+        self.rows = (self.tokens + self.fillers) // parts
+        self._mine_on_host = mine[part * self.rows : (part + 1) * self.rows]
 
-        taken = torch.cat([mine, slots[: self.fillers]])
+        taken = torch.cat([mine, slots[:1].expand(self.fillers)])
         self._inputs, self.columns = self._to_device(taken), self._to_device(taken % self.shape[1])
         self._slots = None if len(slots) == real.numel() else self._to_device(slots)
         self.sighted = self._to_device(~blind.flatten()[mine]) if blind.any() else None
@@ -121,8 +125,20 @@ class Packing:
         return found
 
     def shard(self, x: Tensor) -> Tensor:
-        """`[batch, width, ...]` to `[1, tokens + fillers, ...]`."""
-        return x.flatten(0, 1).index_select(0, self._inputs)[None]
+        """`[batch, width, ...]` to `[1, rows, ...]`."""
+        mine = x.flatten(0, 1).index_select(0, self._inputs)[None]
+        return mine if self.shares is None else self.shares.share(mine, 1)
+
+    def counted(self, mask: Tensor | None) -> Tensor:
+        """Which of the rows are tokens that `mask` keeps."""
+        real = torch.ones(self.shape, dtype=torch.bool, device=self.device) if mask is None else mask.bool()
+        return self.shard(real.expand(self.shape))[0] & (
+            torch.arange(self.rows, device=self.device) < len(self._mine_on_host)
+        )
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of a value over all ranks that hold a part of the batch."""
+        return self.layout.group.all_reduce(x if self.shares is None else self.shares.total(x))
 
     def without_fillers(self, x: Tensor) -> Tensor:
         return x[:, : self.tokens] if self.fillers else x
@@ -131,7 +147,8 @@ class Packing:
         return F.pad(x, (0, 0) * (x.ndim - 2) + (0, self.fillers)) if self.fillers else x
 
     def gather(self, x: Tensor, zero_is_exact: bool = False) -> Tensor:
-        """`[tokens, ...]`, with or without fillers, to `[batch, width, ...]`, which holds zeros for padding."""
+        """`[rows, ...]` to `[batch, width, ...]`, which holds zeros for padding."""
+        x = x if self.shares is None else self.shares.join(x, 0)
         whole = self.layout.gather(x[: self.tokens], dim=0)
         if self._slots is not None:
             whole = whole.new_zeros(self.kept.numel(), *x.shape[1:]).index_copy(0, self._slots, whole)

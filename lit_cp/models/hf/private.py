@@ -58,7 +58,7 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
 
 
 def reference_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The torch code under the decorators that choose a kernel. The `kernels` package turns a function into a module."""
+    """The torch code under the decorators that choose a kernel. The `kernels` package makes it a module."""
     if isinstance(function, nn.Module):
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
@@ -177,6 +177,19 @@ def without_wrappers(name: str) -> str:
 def adapts_a_parameter(module: nn.Module) -> bool:
     """Whether this is peft's wrapper for `target_parameters`, which changes a weight and not what is done with it."""
     return type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft.")
+
+
+def with_lora_of(wrapper: Any, name: str, weight: Tensor, held: slice) -> Tensor:
+    """The named weight of the `held` experts, changed as such a wrapper would change that of all."""
+    if wrapper.parameter_name != name or wrapper.disable_adapters or wrapper.merged:
+        return weight
+    for adapter in (adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A):
+        if hasattr(wrapper, "get_delta_factors") and weight.ndim == 3:  # older releases make only the whole change
+            left, right, scale = wrapper.get_delta_factors(adapter)
+            weight = torch.baddbmm(weight, left[held], right[held], alpha=scale)
+        else:
+            weight = weight + wrapper.get_delta_weight(adapter)[held]
+    return weight
 
 
 def reset_lora(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:

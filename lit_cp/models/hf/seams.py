@@ -1,6 +1,6 @@
 """The functions through which transformers' hybrids convolve and scan, replaced by ones that follow the layout.
 
-Each modeling file has copies of its own, under the same names. Outside a sharded model a replacement calls the original.
+Each modeling file has copies of its own, under the same names. Outside a sharded model the original is called.
 """
 
 import inspect

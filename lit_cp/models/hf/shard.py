@@ -9,15 +9,23 @@ from lit_cp.models.hf.mixers import gathered_warning, hand_on_packing, shard_mix
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.layers import Setting, run_layers
+from lit_cp.transforms.shares import Shares
 
 
 def shard_model(
-    anatomy: Anatomy, group: ContextParallelGroup, gate: Gate, setting: Setting, **hooks: Any
-) -> ShardedHead | None:
+    anatomy: Anatomy,
+    group: ContextParallelGroup,
+    gate: Gate,
+    setting: Setting,
+    shares: Shares | None = None,
+    **hooks: Any,
+) -> tuple[Boundary, ShardedHead | None]:
     """`hooks` go to `Boundary`."""
-    boundary = Boundary(anatomy, group, gate, warn=setting.warn, **hooks)
+    boundary = Boundary(anatomy, group, gate, warn=setting.warn, shares=shares and shares.rows, **hooks)
     if anatomy.is_hybrid:
         shard_mixers(anatomy, setting.warn)
+    if shares is not None:
+        shares.enclose(anatomy, lambda: boundary.is_sharded)
     run_layers(anatomy, setting)
     if anatomy.is_hybrid:
         hand_on_packing(anatomy, lambda: boundary.is_sharded)
@@ -25,4 +33,4 @@ def shard_model(
         setting.warn(warning)
     head = None if anatomy.head is None else ShardedHead(anatomy.head, boundary, setting)
     boundary.allow_whole_calls()
-    return head
+    return boundary, head

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lit_cp.comm.rows import RowGroup
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
@@ -39,6 +40,19 @@ class ThreadGroup(ContextParallelGroup):
 
     def agree(self, facts: dict[str, Any]) -> None:
         pass
+
+
+class ThreadRows(RowGroup):
+    """The same threads, as tensor ranks."""
+
+    def __init__(self, group: ThreadGroup) -> None:
+        self._threads, self.size, self.rank = group, group.size, group.rank
+
+    def total(self, x: Tensor) -> Tensor:
+        return self._threads.all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return torch.cat(self._threads.share(x.clone()))
 
 
 class _Swap(torch.autograd.Function):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.hf.packing import CONSUMED, by_name
+from lit_cp.models.hf.packing import CONSUMED
 from lit_cp.private import tree_leaves, tree_map_only
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.transforms.modules import by_name, wrap_forward
 
 METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 # Those whose towers are known to treat each image and each frame alone.
