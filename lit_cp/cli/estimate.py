@@ -36,12 +36,12 @@ def main(arguments: list[str]) -> None:
 
     from lit_cp.estimate.estimator import Estimator, Hardware
     from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
-    from lit_cp.models.hf.check import brief, find_fault, refusal
+    from lit_cp.models.hf.check import brief, find_fault, is_suspect, refusal
     from lit_cp.transforms.options import Options
 
     config = load_config(chosen["name"], chosen.get("overrides"), revision=chosen.get("revision"))
     adapt = partial(add_lora, lora=chosen.get("lora"))
-    if fault := find_fault(model := adapt(empty_model(config))):
+    if is_suspect(model := adapt(empty_model(config))) and (fault := find_fault(model)):
         raise refusal(model, fault)
     hardware = Hardware(
         given.devices, given.devices_per_node, given.memory * GB, given.host_memory * GB, given.tflops * 1e12,
@@ -72,6 +72,7 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
         "ring",
         "Ulysses",
         "tensor",
+        "expert",
         "options",
         "peak GB",
         "host GB",
@@ -92,6 +93,7 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
         table.add_row(
             f"{estimate.seq_len:,}",
             *map(str, (given.devices // context // tensor, context // ulysses, ulysses, tensor)),
+            str(options.expert_parallel_size),
             ", ".join(used) or "-",
             *(f"{size / GB:,.1f}" for size in (estimate.peak, estimate.host, estimate.sent)),
             f"{estimate.seconds:,.2f}",

@@ -74,12 +74,7 @@ class Exchange:
             for by_rank in (sent_shapes, shapes)
         )
         outbox = like.new_empty(sum(sent.values()), dtype=torch.uint8)
-        for rank, index, slot in self._slots(outbox, sent_shapes):
-            x = sends[rank][index].detach()
-            if not as_fp8:
-                slot.view(like.dtype).view(x.shape).copy_(x)
-            elif x.numel():
-                fp8.encode(x, slot)
+        self._pack(sends, self._slots(outbox, sent_shapes))
         self._inbox = like.new_empty(sum(arriving.values()), dtype=torch.uint8)
         self._finish: Callable[[], object] | None = post(outbox, sent, self._inbox, arriving)
         self._outbox: Tensor | None = outbox
@@ -104,6 +99,14 @@ class Exchange:
                 (target.add_ if index in summed else target.copy_)(slot.view(self._dtype).view(target.shape))
             elif target.numel():
                 fp8.decode(slot, target)
+
+    def _pack(self, sends: Mapping[int, Sequence[Tensor]], slots: Iterator[tuple[int, int, Tensor]]) -> None:
+        for rank, index, slot in slots:
+            x = sends[rank][index].detach()
+            if not self._as_fp8:
+                slot.view(self._dtype).view(x.shape).copy_(x)
+            elif x.numel():
+                fp8.encode(x, slot)
 
     def _arrived(self) -> Iterator[tuple[int, int, Tensor]]:
         if self._finish is not None:

@@ -54,10 +54,10 @@ _agreed: WeakKeyDictionary[torch.UntypedStorage, set[str]] = WeakKeyDictionary()
 
 def run_forward(*arguments: Any) -> Results:
     """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
-    return kept_or_computed(lambda: _attend(*arguments))
+    return kept_or_computed(lambda: compute_forward(*arguments))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
+def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
     settings = Settings(*arguments)
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
         ring = _ring("attention", settings, q, v)
@@ -135,7 +135,7 @@ backward = torch.library.custom_op(
 
 
 @forward.register_fake
-def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     settings = Settings(*arguments)
     out, lse = _empty_results(q, v)
     if settings.ulysses_size == 1:
@@ -151,7 +151,7 @@ def _empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @backward.register_fake
-def _backward_shapes(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def backward_shapes(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
     heads = (settings.heads, settings.kv_heads, settings.kv_heads)
     gradients = (dout.new_empty(dout.shape[0], settings.batch * n, x.shape[2]) for n, x in zip(heads, saved))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -12,19 +13,21 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from lit_cp import private
-from lit_cp.comm.exchange import Post, nowhere
 from lit_cp.context import operator
-from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import rows_a_step
-from lit_cp.kernels.base import Kernel
+from lit_cp.estimate.stand_ins import AllocatingKernel, AllocatingScan, SilentExperts, SilentGroup, SilentRows
 from lit_cp.kernels.choose import Ranking
 from lit_cp.models import weights
 from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.experts import dispatch_tokens
+from lit_cp.models.hf.scan_kernels import Kernels
 from lit_cp.models.hf.shard import shard_model
+from lit_cp.plan.schedule import Rows
 from lit_cp.transforms import loss
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.layers import Setting
+from lit_cp.transforms.shares import Shares
 
 
 def tensor_slice(config: PreTrainedConfig, ranks: int) -> PreTrainedModel:
@@ -47,8 +50,23 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
     if precision == "bf16-true" or setting.options.gather_bf16:
         weights.cast(model, torch.bfloat16)
     anatomy = describe(model.train())
+    options, on_gpu = setting.options, setting.sized_for == "cuda"
+    ranks, experts = options.tensor_parallel_size, options.expert_parallel_size
+    for part in anatomy.routed:
+        for name, whole in list(part.named_parameters()):
+            setattr(part, name, nn.Parameter(whole[: len(whole) // experts], whole.requires_grad))
     _drop_storage(model)
-    shard_model(anatomy, _SilentGroup(ring * ulysses, ulysses, setting.options.fp8), Gate(), setting)
+    rows = SilentRows(ranks) if ranks > 1 else None
+    shares = (
+        Shares(rows, dict.fromkeys(r.module for r in anatomy.regions)) if rows and options.sequence_parallel else None
+    )
+    shard_model(anatomy, SilentGroup(ring * ulysses, ulysses, options.fp8), Gate(), setting, shares)
+    if experts > 1:
+        dispatch_tokens(anatomy, SilentExperts(experts), lambda: None if shares else rows)
+
+    def scan(kernels: Kernels, family: object, tensors: list[Tensor], runs: Rows, initial: object) -> Any:
+        return AllocatingScan.apply(on_gpu, len(runs.runs), *tensors)
+
     for block in anatomy.blocks:
         for parameter in block.module.parameters():  # FSDP reduces a block's gradients away at once
             if parameter.requires_grad:
@@ -56,8 +74,9 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
     widens = loss.has_widening_product(torch.device(setting.sized_for or "cpu"))
     with ExitStack() as stack:
         for owner, name, stand_in in [
-            (operator, "kernels_for", lambda *args: Ranking.fixed([_AllocatingKernel()])),
+            (operator, "kernels_for", lambda *args: Ranking.fixed([AllocatingKernel()])),
             (operator, "rows_a_step", lambda device_type: rows_a_step(setting.sized_for or device_type)),
+            (Kernels, "scan", lambda *args: partial(scan, *args)),
             (F, "grouped_mm", _as_one_expert),
             (loss, "has_widening_product", lambda device: widens),
         ]:
@@ -80,34 +99,3 @@ def _drop_storage(model: nn.Module) -> None:
                 empty = private.without_storage(real.shape, real.dtype, like)
                 empty = nn.Parameter(empty, real.requires_grad) if isinstance(real, nn.Parameter) else empty
                 table[name] = made.setdefault(real, empty)
-
-
-class _SilentGroup(ContextParallelGroup):
-    """The first rank of a group whose other ranks do not exist."""
-
-    def __init__(self, size: int, ulysses_size: int, fp8: bool) -> None:
-        super().__init__(fp8=fp8)
-        self.process_group, self.size, self.rank = None, size, 0
-        self.ulysses_size = ulysses_size
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
-
-    def agree(self, facts: dict[str, Any]) -> None:
-        pass
-
-    def posts(self, ulysses_size: int) -> tuple[Post, Post]:
-        return nowhere, nowhere
-
-
-class _AllocatingKernel(Kernel):
-    name = "allocating"
-
-    def supports(self, *options: Any) -> bool:  # type: ignore[override]
-        return True
-
-    def forward(self, call: Any, softmax: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-    def backward(self, call: Any, softmax: Any, dout: Tensor, *saved: Tensor) -> Any:  # type: ignore[override]
-        return tuple(x.new_empty(x.shape) for x in saved[:3])

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.estimate.empty_rank import tensor_slice
@@ -14,6 +16,8 @@ from lit_cp.models.hf.describe import describe
 from lit_cp.plan.degrees import divisors
 from lit_cp.plan.heads import STAGES
 from lit_cp.plan.traffic import Expected, Layer, traffic
+from lit_cp.transforms.anatomy import Mixer
+from lit_cp.transforms.mesh import expert_shards
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.room import USABLE, gathered_bytes, head_bytes
 
@@ -26,6 +30,7 @@ LADDER: tuple[dict[str, Any], ...] = (
     {"activation_checkpointing": True, "activation_offload": True, "cpu_offload": True},
 )
 HOST_ADAMW_RATE = 5e8  # parameters that a rank's CPU cores update in a second
+_NEAR = 0.015  # the share of the memory that the longest length may leave unused
 
 
 @dataclass(frozen=True)
@@ -57,18 +62,29 @@ class Estimate:
 
 
 class _Weights(NamedTuple):
-    parameters: int  # of one tensor rank
-    trained: int
-    shards: int
+    """Of one rank, before FSDP. Each pair is for the experts that are dealt out, and for the rest."""
+
+    parameters: tuple[float, float]
+    trained: tuple[float, float]
+    shards: tuple[int, int]
     stored: int  # bytes a parameter
     gathered: int
     root: int  # bytes that FSDP holds whole, outside the layers
     working: int  # and in all
 
+    def held(self, each: float, each_trained: float) -> float:
+        return sum((each * p + each_trained * t) / n for p, t, n in zip(self.parameters, self.trained, self.shards))
+
     @property
     def state(self) -> float:
         """A rank's bytes of weights, gradients and AdamW's two moments."""
-        return self.stored * (self.parameters + 3 * self.trained) / self.shards
+        return self.stored * self.held(1, 3)
+
+    @property
+    def sent(self) -> float:
+        """Two gathers and a reduction."""
+        parts = zip(self.parameters, self.trained, self.shards)
+        return sum((2 * self.gathered * p + self.stored * t) * (n - 1) / n for p, t, n in parts)
 
 
 class Estimator:
@@ -85,10 +101,14 @@ class Estimator:
         self.hardware, self.precision = hardware, precision
         self._per_node = min(hardware.devices, hardware.devices_per_node)
         self._slice = cache(lambda ranks: describe(adapt(tensor_slice(config, ranks))))
-        self._trace = cache(lambda o, *sizes: trace(self._slice(o.tensor_parallel_size).model, o, *sizes))
-        attention = self._slice(1).attention
-        if attention is None:
+        needs: dict[object, Any] = {}
+        self._trace = cache(lambda o, *sizes: trace(self._slice(o.tensor_parallel_size), o, *sizes, needs))
+        whole = self._slice(1)
+        if unknown := [mixer for mixer in whole.mixers if mixer.kind == "unknown"]:
+            raise ValueError(f"{type(unknown[0].module).__name__} runs on gathered documents, and cannot be estimated.")
+        if whole.attention is None and not whole.is_hybrid:
             raise ValueError("The model's attention heads are not known, so it cannot be estimated.")
+        attention = whole.attention or Mixer(whole.model, "attention", 1, 1, 0)
         self.heads, self.kv_heads, self.head_dim = attention.heads, attention.kv_heads, attention.head_dim
         self.hidden_size = config.get_text_config().hidden_size
 
@@ -99,55 +119,67 @@ class Estimator:
         return USABLE * self.hardware.memory - held - head_bytes(self._slice(options.tensor_parallel_size), tile)
 
     def _weights(self, options: Options) -> _Weights:
-        anatomy, replicas = (
-            self._slice(options.tensor_parallel_size),
-            self.hardware.devices // options.tensor_parallel_size,
+        tensor, experts, devices = options.tensor_parallel_size, options.expert_parallel_size, self.hardware.devices
+        anatomy = self._slice(tensor)
+        shards = (
+            expert_shards(options, devices),
+            devices // tensor if options.shard_size == "auto" else options.shard_size,
         )
-        shards = replicas if options.shard_size == "auto" else options.shard_size
         stored = 2 if self.precision == "bf16-true" else 4
         gathered = 2 if options.gather_bf16 else stored
-        root, buffers = gathered_bytes(anatomy.model, [block.module for block in anatomy.blocks], gathered, stored)
-        total = sum(parameter.numel() for parameter in anatomy.model.parameters())
-        trained = sum(parameter.numel() for parameter in anatomy.model.parameters() if parameter.requires_grad)
-        return _Weights(total, trained, shards, stored, gathered, root, root + buffers)
+        root, buffers = gathered_bytes(anatomy.model, anatomy.blocks, gathered, stored, experts)
+        dealt = {p for part in anatomy.routed for p in part.parameters() if experts > 1}
+
+        def sizes(parameters: set[Tensor]) -> tuple[float, float]:
+            return sum(map(torch.numel, parameters & dealt)) / experts, sum(map(torch.numel, parameters - dealt))
+
+        parameters = set(anatomy.model.parameters())
+        trained = {p for p in parameters if p.requires_grad}
+        return _Weights(sizes(parameters), sizes(trained), shards, stored, gathered, root, root + buffers)
 
     def estimate(self, options: Options, seq_len: int) -> Estimate:
         """`options` gives the context, tensor and Ulysses sizes as numbers."""
-        machine, tensor = self.hardware, options.tensor_parallel_size
-        context, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
-        anatomy, replicas, tokens = self._slice(tensor), machine.devices // tensor, -(-seq_len // context)
+        machine, context, ulysses = self.hardware, int(options.context_parallel_size), int(options.ulysses_size)
         on_device = replace(options, context_parallel_size="auto", cpu_offload=False)  # so that traces are shared
         activations = self._trace(
-            on_device, tokens, min(context // ulysses, 4), ulysses, self.precision, machine.device_type
+            on_device, -(-seq_len // context), min(context // ulysses, 4), ulysses, self.precision, machine.device_type
         )
-
-        total, trained, shards, stored, gathered, root, working = held = self._weights(options)
+        held = self._weights(options)
         # The root's gradients are reduced last, through a second copy, once the activations are gone.
-        peak: float = working + max(activations.peak, root * (1 + stored / gathered))
+        peak: float = held.working + max(activations.peak, held.root * (1 + held.stored / held.gathered))
         host = activations.offloaded + held.state * options.cpu_offload
         peak += held.state * (not options.cpu_offload) + host * (machine.device_type == "cpu")
+        sent, seconds = self._traffic_and_time(options, seq_len, held, activations.offloaded)
+        speed = seq_len * (machine.devices // options.tensor_parallel_size // context) / seconds
+        return Estimate(options, seq_len, peak, host, sent, seconds, speed)
 
-        width = 4 if self.precision == "32-true" else 2
-        layers = sum(map(len, anatomy.stacks))
+    def _traffic_and_time(self, options: Options, seq_len: int, held: _Weights, offloaded: int) -> tuple[float, float]:
+        machine, tensor, experts = self.hardware, options.tensor_parallel_size, options.expert_parallel_size
+        context, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
+        anatomy, tokens, width = self._slice(tensor), -(-seq_len // context), 4 if self.precision == "32-true" else 2
         again = options.recomputes and options.activation_checkpointing != "keep_attention"
         attention = traffic(Layer(self.heads // tensor, self.kv_heads // tensor), context, ulysses)
-        per_head = tokens * self.head_dim * width * layers
+        per_head = tokens * self.head_dim * width * sum(mixer.kind == "attention" for mixer in anatomy.mixers)
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
-        reduced = 4 * 2 * (tensor - 1) / tensor * tokens * self.hidden_size * width * layers
-        weights = (2 * gathered * total + stored * trained) * (shards - 1) / shards
+        rows = (4 + 2 * options.recomputes) * tokens * self.hidden_size * width  # two trips in each pass
+        reduced = rows * 2 * (tensor - 1) / tensor * sum(map(len, anatomy.stacks))
+        dispatched = rows / tensor * (experts - 1) / experts * sum(block.choices for block in anatomy.blocks)
 
         def link(ranks: int) -> float:
             return machine.node_link if ranks <= machine.devices_per_node else machine.network_link
 
-        flops = (4 + 2 * trained / total + 2 * options.recomputes) * anatomy.active_parameters * tokens
+        active = anatomy.active_parameters
+        if options.sequence_parallel:  # tensor ranks share everything but the mixers that stay whole
+            whole = (p for mixer in anatomy.mixers if mixer.kind != "attention" for p in mixer.module.parameters())
+            active = (self._slice(1).active_parameters + (tensor - 1) * sum(map(torch.numel, whole))) / tensor
+        flops = (4 + 2 * sum(held.trained) / sum(held.parameters) + 2 * options.recomputes) * active * tokens
         flops += (3.5 + again) * anatomy.attention_flops(seq_len) / context
-        hidden = fetched / link(context * tensor) + weights / link(shards * tensor)
-        moved = options.cpu_offload * stored * (2 * total + trained) / shards
-        copied = (2 * activations.offloaded + moved) / machine.host_link
+        hidden = fetched / link(context * tensor) + held.sent / link(held.shards[1] * tensor)
+        copied = (2 * offloaded + options.cpu_offload * held.stored * held.held(2, 1)) / machine.host_link
         seconds = max(flops / machine.flops, hidden, copied) + exchanged / STAGES / link(ulysses * tensor)
-        seconds += reduced / link(tensor) + options.cpu_offload * trained / shards / HOST_ADAMW_RATE
-        speed = seq_len * (replicas // context) / seconds
-        return Estimate(options, seq_len, peak, host, exchanged + fetched + reduced + weights, seconds, speed)
+        seconds += reduced / link(tensor) + dispatched / link(experts)
+        seconds += options.cpu_offload * held.held(0, 1) / HOST_ADAMW_RATE
+        return exchanged + fetched + reduced + dispatched + held.sent, seconds
 
     def load(self, estimate: Estimate) -> float:
         """The fuller of device and host, as a share of what may be used."""
@@ -157,49 +189,79 @@ class Estimator:
     def fitting(self, base: Options, seq_len: int) -> list[Estimate]:
         """For each choice of degrees, the first rung that fits. Fastest first."""
 
-        def with_tensor(tensor: int) -> Iterator[Estimate]:
-            for context in reversed(divisors(self.hardware.devices // tensor)):
-                rungs = (self.estimate(self._options(base, context, tensor, rung), seq_len) for rung in LADDER)
-                if (found := next((estimate for estimate in rungs if self.load(estimate) <= 1), None)) is None:
-                    return  # a smaller context size would fit even less
-                yield found
+        def with_sizes(base: Options) -> Iterator[Estimate]:
+            ladder = list(LADDER)
+            for context in reversed(divisors(self.hardware.devices // base.tensor_parallel_size)):
+                while ladder:  # a rung that does not fit would fit a smaller context size even less
+                    options = self._options(base, context, ladder[0])
+                    if seq_len <= self._bound(options) and self.load(found := self.estimate(options, seq_len)) <= 1:
+                        yield found
+                        break
+                    del ladder[0]
 
-        return self._search(with_tensor, lambda estimate: (estimate.tokens_per_second,))
+        return self._search(base, with_sizes, lambda estimate: (estimate.tokens_per_second,))
 
     def longest(self, base: Options) -> list[Estimate]:
         """With every device on one sequence, the longest for each rung. Longest first."""
+        guesses: dict[int, int] = {}
 
-        def with_tensor(tensor: int) -> Iterator[Estimate]:
-            choices = (self._options(base, self.hardware.devices // tensor, tensor, rung) for rung in LADDER)
-            return filter(None, map(self._longest, choices))
+        def with_sizes(base: Options) -> Iterator[Estimate]:
+            """A larger tensor size gets the last rung alone, unless that beats those before it."""
+            for index in reversed(range(len(LADDER))):
+                options = self._options(base, self.hardware.devices // base.tensor_parallel_size, LADDER[index])
+                if found := self._longest(options, guesses.get(index)):
+                    yield found
+                    if base.tensor_parallel_size > 1 and found.seq_len <= max(guesses.values(), default=0):
+                        return
+                    guesses[index] = found.seq_len
 
-        return self._search(with_tensor, lambda estimate: (estimate.seq_len, estimate.tokens_per_second))
+        return self._search(base, with_sizes, lambda estimate: (estimate.seq_len, estimate.tokens_per_second))
 
-    def _search(self, with_tensor: Callable[[int], Iterator[Estimate]], merit: Callable[..., Any]) -> list[Estimate]:
-        """Tries larger tensor sizes only while they help, since each trace takes about a second."""
+    def _search(
+        self, base: Options, with_sizes: Callable[[Options], Iterator[Estimate]], merit: Callable[..., Any]
+    ) -> list[Estimate]:
+        """Experts stay, or go over a node or the job. Larger tensor sizes are tried only while they help."""
         has_plan = any("colwise" in region.styles.values() for region in self._slice(1).regions)
+        counts = [part.num_experts for part in self._slice(1).routed] or [1]
+        experts = sorted({math.gcd(ranks, *counts) for ranks in (1, self._per_node, self.hardware.devices)})
         found: list[Estimate] = []
         for tensor in divisors(math.gcd(self._per_node, self.heads, self.kv_heads)) if has_plan else [1]:
-            found = sorted([*found, *with_tensor(tensor)], key=merit, reverse=True)
+            for size in experts if not found else [found[0].options.expert_parallel_size]:
+                found += with_sizes(replace(base, tensor_parallel_size=tensor, expert_parallel_size=size))
+            found.sort(key=merit, reverse=True)
             if found and found[0].options.tensor_parallel_size < tensor:
                 break
         return found
 
-    def _longest(self, options: Options) -> Estimate | None:
-        """Memory is convex in length, so secants drawn from above close in on the limit."""
-        unit = 1024 * int(options.context_parallel_size)
-        far, near = (self.estimate(options, unit * units) for units in (512, 256))
-        while self.load(near) <= 1 and far.seq_len < 2**31:  # a small model: start further out
-            far, near = self.estimate(options, far.seq_len * 4), self.estimate(options, near.seq_len * 4)
-        while self.load(near) > 1:
-            slope = (self.load(far) - self.load(near)) / (far.seq_len - near.seq_len)
-            units = int((near.seq_len - (self.load(near) - 1) / slope) / unit) if slope > 0 else 0
-            if units < 1:
-                return None
-            far, near = near, self.estimate(options, units * unit)
-        return near
+    def _bound(self, options: Options) -> float:
+        """A length beyond which nothing fits, from the weights and what the layers must keep. It needs no trace."""
+        held, anatomy = self._weights(options), self._slice(options.tensor_parallel_size)
+        room = USABLE * self.hardware.memory - held.working - held.state * (not options.cpu_offload)
+        share = options.tensor_parallel_size if options.sequence_parallel else 1
+        values = self.hidden_size / share * (1 if options.activation_offload else len(anatomy.blocks))
+        if not options.recomputes:
+            values = sum(block.width for block in anatomy.blocks) / share / 2
+        return room / (2 * values) * int(options.context_parallel_size)
 
-    def _options(self, base: Options, context: int, tensor: int, rung: dict[str, Any]) -> Options:
+    def _longest(self, options: Options, guess: int | None) -> Estimate | None:
+        """Memory is nearly linear in length, so secants close in on the limit in two or three traces."""
+        unit, held = 1024 * int(options.context_parallel_size), self._weights(options)
+        fixed = (held.working, held.state) if options.cpu_offload else (held.working + held.state, 0.0)
+        last, best = Estimate(options, 0, *fixed, 0, 0, 0), None
+        fits, fails = 0, int(min(self._bound(options), 2**31) // unit) + 1
+        units = (guess or self._bound(options) / (16 if options.activation_offload else 3)) // unit
+        while fails - fits > 1 and self.load(last) < 1 + last.seq_len:
+            units = int(min(max(units, fits + 1), fails - 1))
+            found = self.estimate(options, units * unit)
+            best, fits, fails = (found, units, fails) if self.load(found) <= 1 else (best, fits, units)
+            if best is not None and self.load(best) > 1 - _NEAR:
+                break
+            slope = (self.load(found) - self.load(last)) / (found.seq_len - last.seq_len)
+            last, units = found, units + (1 - _NEAR / 3 - self.load(found)) / max(slope * unit, 1e-9)
+        return best
+
+    def _options(self, base: Options, context: int, rung: dict[str, Any]) -> Options:
+        tensor = base.tensor_parallel_size
         expected = Expected((Layer(self.heads // tensor, self.kv_heads // tensor),), self._per_node // tensor)
         ulysses = expected.cheapest(context, expected.ulysses_sizes(context))
-        return replace(base, context_parallel_size=context, tensor_parallel_size=tensor, ulysses_size=ulysses, **rung)
+        return replace(base, context_parallel_size=context, ulysses_size=ulysses, **rung)

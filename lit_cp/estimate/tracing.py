@@ -3,19 +3,24 @@
 import copy
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
+from lit_cp.comm.exchange import Exchange
 from lit_cp.context import operator
+from lit_cp.context.group import GROUPS
+from lit_cp.context.kept import kept_or_computed
 from lit_cp.estimate.empty_rank import empty_rank
+from lit_cp.models.hf.stand_in import structure
 from lit_cp.private import TorchDispatchMode, has_no_storage, tree_leaves
 from lit_cp.transforms import loss, recompute, tiling
+from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.modules import is_stack, outermost
+from lit_cp.transforms.modules import is_stack, outermost, wrap_forward
 from lit_cp.transforms.options import Options
 
 
@@ -28,60 +33,125 @@ class Activations:
 
 
 def trace(
-    model: PreTrainedModel, options: Options, tokens: int, ring: int, ulysses: int, precision: str, device_type: str
+    anatomy: Anatomy,
+    options: Options,
+    tokens: int,
+    ring: int,
+    ulysses: int,
+    precision: str,
+    device_type: str,
+    needs: dict[object, Any],
 ) -> Activations:
-    """For one document with `tokens` tokens on each rank, unfused. `model` is on the meta device, and stays as it is.
+    """For one document with `tokens` tokens on each rank, unfused. The model is on the meta device, and stays as it is.
 
-    Two layers are run, and each further one keeps what the first kept. Likewise, two tiles show the peak of any
-    number, and four ring steps that of any ring.
+    One layer of each kind is run, and each further one keeps what the first of its kind kept. Likewise, two tiles show
+    the peak of any number, and four ring steps that of any ring. `needs` remembers attention's between traces.
     """
-    model, layers, ring = copy.deepcopy(model), 0, min(ring, 4)
-    for _, stack in outermost(model, is_stack):
-        layers += len(stack)
-        del stack[2:]
+    model, kinds = _first_layers(anatomy)
+    ring = min(ring, 4)
     setting = Setting(options, torch.device("cpu"), tries_loss=False, sized_for=device_type)
-    ids, counter, marks = torch.zeros(1, tokens * ring * ulysses, dtype=torch.long), _LiveBytes(), []
+    ids, counter, marks = (
+        torch.zeros(1, tokens * ring * ulysses, dtype=torch.long),
+        _LiveBytes(needs),
+        [],
+    )
 
     def two_tiles(tokens: int, size: int, tiles: Any = tiling.tiles) -> list[slice]:
         return tiles(tokens, size)[:2]
 
     with (
-        empty_rank(model, setting, ring, ulysses, precision) as anatomy,
+        empty_rank(model, setting, ring, ulysses, precision) as short,
         mock.patch.object(tiling, "tiles", two_tiles),
         mock.patch.object(loss, "tiles", two_tiles),
+        mock.patch.multiple(
+            Exchange, _pack=lambda *args: None, wait_into=lambda self, *args, **kwargs: self._arrived()
+        ),
         mock.patch.object(recompute, "to_host", counter.to_host),
     ):
-        for block in anatomy.blocks:
-            block.module.register_forward_pre_hook(lambda *_: marks.append((counter.live, counter.on_host)))
+        results: dict[int, Any] = {}
+        for index, (block, kind) in enumerate(zip(short.stacks[0], kinds)):
+            wrap_forward(block.module, partial(_first_of_kind if index == kind else _skipped, results, kind))
+            for register in (block.module.register_forward_pre_hook, block.module.register_forward_hook):
+                register(lambda *_: marks.append((counter.live, counter.on_host)))
         with counter:
             with torch.autocast("cpu", enabled=precision == "bf16-mixed", cache_enabled=False):
                 total = model(input_ids=ids, labels=ids).loss
             total.backward()
-    kept, offloaded = (second - first for first, second in zip(marks[0], marks[min(1, layers - 1)]))
-    if options.activation_offload:
-        kept = 0  # the one input that is still on its way out is already in the peak
-    return Activations(counter.peak + kept * max(layers - 2, 0), offloaded * layers)
+    kept, offloaded = ([after[i] - before[i] for before, after in zip(marks[::2], marks[1::2])] for i in (0, 1))
+    further = 0 if options.activation_offload else sum(kept[kind] for at, kind in enumerate(kinds) if at != kind)
+    return Activations(counter.peak + further, sum(offloaded[kind] for kind in kinds))
+
+
+def _first_of_kind(results: dict[int, Any], kind: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    out = forward(*args, **kwargs)
+    results[kind] = out[1:] if isinstance(out, tuple) else None
+    return out
+
+
+def _skipped(
+    results: dict[int, Any], kind: int, forward: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    return hidden_states if results[kind] is None else (hidden_states, *results[kind])
+
+
+def _first_layers(anatomy: Anatomy) -> tuple[Any, list[int]]:
+    """A copy that ends once it has every kind of layer, and for each of the model's layers the first that is alike."""
+    blocks = [block.kind for stack in anatomy.stacks for block in stack]
+    kinds, model = [blocks.index(kind) for kind in blocks], structure(anatomy.model)
+    for _, stack in outermost(model, is_stack):
+        del stack[max(kinds) + 1 :]
+    return copy.deepcopy(model), kinds
 
 
 class _LiveBytes(TorchDispatchMode):
     """Counts the storage of every fake tensor that an operator creates, until it is freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs: dict[object, Any] | None = None) -> None:
         super().__init__()
+        self._needs = {} if needs is None else needs
         self.live = self.peak = self.on_host = 0
         self._counting = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "lit_cp":  # look inside, at the executor's own buffers
-            with self:
-                return (operator.run_backward if "backward" in op.name() else operator.run_forward)(*args)
-        result = op(*args, **(kwargs or {}))
+        if op.namespace != "lit_cp":
+            return self._counted(op, args, kwargs or {})
+        with self:
+            if "backward" in op.name():
+                return self._attention(operator.run_backward, args)
+            return kept_or_computed(lambda: self._attention(operator.compute_forward, args))
+
+    def _counted(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if op.namespace == "prim" or op.is_view or not self._counting:
+            return result
         existing = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if has_no_storage(x)}
         for storage in (x.untyped_storage() for x in tree_leaves(result) if has_no_storage(x)):
-            if id(storage) not in existing and self._counting:
+            if id(storage) not in existing:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
+
+    def _attention(self, run: Any, args: tuple[Any, ...]) -> Any:
+        """Look inside, at the executor's own buffers. A call like an earlier one needs as much again for each token.
+
+        Only without a ring does that hold for any number of tokens: a ring's steps have a largest size.
+        """
+        settings, tokens = operator.Settings(*args[-len(operator.Settings._fields) :]), len(args[0])
+        group = GROUPS[settings.group]
+        sizes = (
+            [(x.shape[1:], x.dtype) for x in args[:3]],
+            group.size,
+            group.fp8,
+            settings.ulysses_size,
+            settings.window,
+        )
+        if (case := repr((run, sizes, group.ring_size == 1 or tokens))) in self._needs:
+            self.peak = max(self.peak, self.live + int(self._needs[case] * tokens))
+            return (operator.backward_shapes if run is operator.run_backward else operator.forward_shapes)(*args)
+        before, peak, self.peak = self.live, self.peak, self.live
+        found = run(*args)
+        self._needs[case], self.peak = (self.peak - before) / max(tokens, 1), max(self.peak, peak)
+        return found
 
     def _add(self, size: int) -> None:
         self.live += size

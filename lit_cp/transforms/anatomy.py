@@ -46,6 +46,7 @@ class Block:
     mlps: tuple[nn.Module, ...] = ()
     experts: tuple[nn.Module, ...] = ()  # with their routers
     routed: tuple[nn.Module, ...] = ()  # the stacked experts in those, which can be dealt out to ranks
+    choices: int = 0  # the experts that a token goes to
 
     @property
     def is_hybrid(self) -> bool:

@@ -6,20 +6,23 @@ import psutil
 import torch
 from torch import nn
 
-from lit_cp.transforms.anatomy import Anatomy
+from lit_cp.transforms.anatomy import Anatomy, Block
 from lit_cp.transforms.fsdp import local_part
 from lit_cp.transforms.options import Options
 
 USABLE = 0.9  # of a device's memory; the rest is left for the CUDA context, NCCL and fragmentation
 
 
-def gathered_bytes(model: nn.Module, layers: Sequence[nn.Module], gathered: int, stored: int) -> tuple[int, int]:
+def gathered_bytes(
+    model: nn.Module, blocks: Sequence[Block], gathered: int, stored: int, expert_size: int = 1
+) -> tuple[int, int]:
     """What FSDP holds whole, at so many bytes a parameter: the root's parameters, and its buffers for the layers.
 
     Those are the layer in use, the next one, and the last one's gradients.
     """
-    sizes = [_numel(layer) for layer in layers]
-    return gathered * (_numel(model) - sum(sizes)), (3 * gathered + stored) * max(sizes, default=0)
+    sizes = [_numel(block.module) for block in blocks]
+    held = (size - sum(map(_numel, b.routed)) * (expert_size - 1) // expert_size for size, b in zip(sizes, blocks))
+    return gathered * (_numel(model) - sum(sizes)), (3 * gathered + stored) * max(held, default=0)
 
 
 def head_bytes(anatomy: Anatomy, tile: int | None) -> int:
@@ -51,8 +54,9 @@ class Room:
         """Once the module is sharded."""
         self._shards = [p for p in module.parameters() if p.device.type == self._device.type]
         stored = max((p.element_size() for p in module.parameters()), default=0)
-        layers = [block.module for anatomy in anatomies for block in anatomy.blocks]
-        _, buffers = gathered_bytes(module, layers, 2 if self._options.gather_bf16 else stored, stored)
+        blocks = [block for anatomy in anatomies for block in anatomy.blocks]
+        gathered = 2 if self._options.gather_bf16 else stored
+        _, buffers = gathered_bytes(module, blocks, gathered, stored, self._options.expert_parallel_size)
         tile = self._options.loss_tile(self._device.type)
         self._reserved = buffers + sum(head_bytes(anatomy, tile) for anatomy in anatomies)
 

@@ -26,7 +26,7 @@ class Shares:
     """Of one model. `ending_in_rows` has the kinds of region whose output is that of their row projection."""
 
     rows: RowGroup
-    edges: Mapping[nn.Module, Edges] = field(default_factory=dict)  # of the regions that are sharded
+    edges: Mapping[nn.Module, Edges | None] = field(default_factory=dict)  # of the regions that are sharded
     ending_in_rows: frozenset[str] = frozenset()
 
     def enclosed(self, anatomy: Anatomy) -> list[nn.Module]:
@@ -45,7 +45,8 @@ class Shares:
         """
         found = {part for stack in anatomy.tower for block in stack for part in block.module.modules()}
         for module in self.enclosed(anatomy):
-            last = self.edges[module].row_projection.modules() if self._scatters(module) and not with_last else ()
+            edges = self.edges.get(module)
+            last = edges.row_projection.modules() if edges and self._scatters(module) and not with_last else ()
             found |= set(module.modules()) - set(last)
         return found
 

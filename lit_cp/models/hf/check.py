@@ -55,6 +55,11 @@ def find_fault(model: PreTrainedModel) -> str | None:
     return prove(model).fault
 
 
+def is_suspect(model: PreTrainedModel) -> bool:
+    """Whether its structure alone suggests a fault. That takes no time, and proves nothing either way."""
+    return bool(_denied(model) or _likely_cause(model))
+
+
 def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
     if denied := _denied(model):
         return Proof(denied)

@@ -79,12 +79,12 @@ def _block(config: PreTrainedConfig, places: dict[nn.Module, int], layer: nn.Mod
 
     block = bare_block(layer, kind)
     routed = [p for name, p in layer.named_parameters() if re.search(r"(^|\.)experts\.", name) and p.ndim >= 2]
-    chosen = _setting(config, "num_experts_per_tok", "moe_topk", "top_k_experts") or 1
+    chosen = _setting(config, "num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts") or 1
     share = chosen / (_setting(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
     active = block.active_parameters - (1 - share) * sum(p.numel() for p in routed)
     width = block.width + (chosen - 1) * sum(p.shape[-2] for p in routed if p.ndim == 3)
     stacked = tuple(part for holder in experts for part in holder.modules() if _is_stacked(part))
-    return Block(layer, kind, width, active, mixers, norms, mlps, experts, stacked)
+    return Block(layer, kind, width, active, mixers, norms, mlps, experts, stacked, chosen if stacked else 0)
 
 
 def _is_stacked(module: nn.Module) -> bool:

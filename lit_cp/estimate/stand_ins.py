@@ -1,0 +1,94 @@
+"""Groups whose other ranks do not exist, and kernels that only allocate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_cp.comm.exchange import Post, Shape, nowhere
+from lit_cp.comm.rows import RowGroup
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.kernels.base import Kernel
+from lit_cp.transforms.experts import ExpertGroup
+
+_SCAN_CHUNK = 64  # tokens for which a GPU's scan kernel holds one state, and its gradient
+
+
+class SilentGroup(ContextParallelGroup):
+    """The first rank of a group whose other ranks do not exist."""
+
+    def __init__(self, size: int, ulysses_size: int, fp8: bool) -> None:
+        super().__init__(fp8=fp8)
+        self.process_group, self.size, self.rank = None, size, 0
+        self.ulysses_size = ulysses_size
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def route(self, sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]]) -> list[list[Tensor]]:
+        ties = [sum(x.flatten()[:0].sum() for x in by_rank) for by_rank in zip(*sends)]
+        return [[tie.expand(own[index]).clone() for own in shapes] for index, tie in enumerate(ties)]
+
+    def agree(self, facts: dict[str, Any]) -> None:
+        pass
+
+    def posts(self, ulysses_size: int) -> tuple[Post, Post]:
+        return nowhere, nowhere
+
+
+class SilentRows(RowGroup):
+    def __init__(self, size: int) -> None:
+        self.size, self.rank = size, 0
+
+    def total(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.new_empty(self.size * len(x), *x.shape[1:])
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x)
+
+
+class SilentExperts(ExpertGroup):
+    """The load is even: a rank gets as many rows as it sends."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rank = size, 0
+
+    def counts(self, wanted: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        return wanted.view(self.size, -1), [1], [1]
+
+    def trade(self, x: Tensor, sent: list[int], arriving: list[int]) -> Tensor:
+        return x.clone()
+
+
+class AllocatingScan(torch.autograd.Function):
+    """Of q, k, v, g and beta, or of x, dt, B and C. Returns the output and the final states."""
+
+    @staticmethod
+    def forward(ctx: Any, on_gpu: bool, runs: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        values, keys = (tensors[2], tensors[1]) if len(tensors) == 5 else (tensors[0], tensors[2])
+        state = (values.shape[2], keys.shape[3], values.shape[3])
+        ctx.workspace = (2 * on_gpu * values.shape[1] // _SCAN_CHUNK, *state)
+        ctx.save_for_backward(*tensors)
+        return values.new_empty(values.shape), values.new_empty(runs, *state, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        workspace = grad.new_empty(ctx.workspace)
+        return None, None, *(workspace.new_empty(x.shape, dtype=x.dtype) for x in ctx.saved_tensors)
+
+
+class AllocatingKernel(Kernel):
+    name = "allocating"
+
+    def supports(self, *options: Any) -> bool:  # type: ignore[override]
+        return True
+
+    def forward(self, call: Any, softmax: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+    def backward(self, call: Any, softmax: Any, dout: Tensor, *saved: Tensor) -> Any:  # type: ignore[override]
+        return tuple(x.new_empty(x.shape) for x in saved[:3])
