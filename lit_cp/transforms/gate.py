@@ -38,7 +38,7 @@ class Gate:
     def __call__(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         if self.root is None or (self._open and torch.compiler.is_compiling()):
             return fn(*args, **kwargs)
-        if self._open:
+        if self._open or _in_backward():
             self.root.unshard()  # under manual optimisation, a backward inside the step has resharded it
             return fn(*args, **kwargs)
 
@@ -54,7 +54,7 @@ class Gate:
             raise
         finally:
             self._open = False
-            if not (torch.is_grad_enabled() or _in_backward()):  # no backward will come to reshard it
+            if not torch.is_grad_enabled():  # no backward will come to reshard it
                 self.reshard()
 
     @property

@@ -102,7 +102,7 @@ def sharded_steps(strategy):
 def test_sharded_values_and_gradients():
     """The ranks have 11 and 10 tokens, and so three tiles and two."""
     expected = {case: step(case, dense) for case in CASES}
-    for found in ranks.run(4, sharded_steps, {"tensor_parallel_size": 2, "tile_size": 5}):
+    for found in ranks.run(4, sharded_steps, {"tensor_parallel_size": 2, "tile_size": 5}, timeout=100):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
 

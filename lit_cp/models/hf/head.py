@@ -85,7 +85,7 @@ class ShardedHead:
         def log_probs(targets: Tensor, temperature: float) -> Tensor:
             rows, values, _ = self._log_probs(call, targets, summed=False, temperature=temperature)
             mine = values.new_zeros(call.packing.tokens).index_copy(0, rows, values)
-            return call.packing.gather(mine, zero_is_exact=True)
+            return call.packing.gather(mine, zero_is_exact=True).clone()  # FSDP warns of a view
 
         later = partial(self._boundary.later, uses_weights=True)
         lazy = {name: value for name, value in call.lazy.items() if name == "hidden_states"}
