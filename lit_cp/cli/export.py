@@ -8,18 +8,28 @@ from lit_cp.strategy import signals
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lit-cp export", description=__doc__)
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a path or URL; from a run, the newest is taken")
-    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("out", metavar="OUT", help="the folder to write, or with --lightning the file")
+    parser.add_argument("--lightning", action="store_true", help="write one file for load_from_checkpoint instead")
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a peft adapter, and do not merge it")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the checkpoint's")
     parser.add_argument("--module", help="the model's attribute name, if the module trained several")
     parser.add_argument("--tokenizer", help="a hub id or folder; by default, the one used in training")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that came with the model")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that came with the model or checkpoint"
+    )
     options = vars(parser.parse_args(arguments))
+    lightning = options.pop("lightning")
+    if lightning and (others := [name for name in ("adapter", "dtype", "module", "tokenizer") if options[name]]):
+        parser.error(f"--lightning writes the whole checkpoint as it is. Leave out --{others[0]}.")
 
     import torch
 
-    from lit_cp.finetune.export import export
+    from lit_cp.finetune.export import export, export_lightning
 
     with signals.exiting_on_sigterm():  # so that a half-written export is removed
-        checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
+        if lightning:
+            trusted = options["trust_remote_code"]
+            checkpoint = export_lightning(options["source"], options["out"], trust_remote_code=trusted)
+        else:
+            checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
     print(f"exported {checkpoint} to {options['out']}")

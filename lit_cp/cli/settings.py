@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lit_cp.cli.refusals import one_line
 from lit_cp.finetune.data import TextData
@@ -84,6 +85,12 @@ class FitCLI(LightningCLI):
             type=str | None,
             help="A checkpoint to resume from, or 'last': the newest complete one in the run's folder, if any.",
         )
+        parser.add_argument(
+            "--save_in_background",
+            type=bool,
+            default=True,
+            help="Train on while a checkpoint is written, from a copy in host memory.",
+        )
         parser.link_arguments("model.name", "data.tokenizer")
         parser.link_arguments("model.trust_remote_code", "data.trust_remote_code")
         parser.link_arguments("model.revision", "data.revision")
@@ -134,7 +141,12 @@ class FitCLI(LightningCLI):
             callbacks = [*callbacks, Progress()]
         if config["enable_checkpointing"] is False:
             callbacks = [callback for callback in callbacks if not isinstance(callback, RunCheckpoint)]
-        return super()._instantiate_trainer(config, [Announcement(), *callbacks])
+        trainer = super()._instantiate_trainer(config, [Announcement(), *callbacks])
+        strategy = trainer.strategy
+        is_plain = isinstance(strategy, ContextParallelStrategy) and type(strategy.checkpoint_io) is TorchCheckpointIO
+        if self.config.save_in_background and is_plain:
+            strategy.checkpoint_io = AsyncCheckpointIO()
+        return trainer
 
 
 def _strategy(gather_bf16: bool) -> dict[str, Any]:

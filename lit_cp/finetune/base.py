@@ -1,7 +1,6 @@
 """What the built-in modules share: the model, the optimizer and its schedule."""
 
 import math
-from collections.abc import Callable
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import partial
@@ -10,18 +9,23 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.meter import StepMeter
+from lit_cp.finetune.optimizers import build_optimizer
 from lit_cp.finetune.pretrained import build_model, load_config
+from lit_cp.finetune.schedules import Schedule, is_class, named_schedule, rate_factor
 from lit_cp.models.hf.private import commit_of
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
+_ADAMW = "AdamW"
+
 
 class FineTuned(LightningModule):
-    """Trains with AdamW: a linear warm-up, a constant rate, then a linear decay.
+    """By default it trains with AdamW: a linear warm-up, a constant rate, then a linear decay.
 
     Args:
         name: a hub id or a folder. By default a tiny Llama with fresh weights and a byte tokenizer.
@@ -33,6 +37,10 @@ class FineTuned(LightningModule):
         lora: arguments of peft's LoraConfig, such as {r: 16}. By default every weight is trained.
         trust_remote_code: run code that comes with the model.
         revision: a branch, tag or commit of the hub model.
+        optimizer: a class of torch.optim, such as Muon, or a dotted path, such as bitsandbytes.optim.AdamW8bit.
+        optimizer_args: its arguments, but for lr and weight_decay.
+        schedule: one of transformers', such as cosine, or a scheduler class, such as StepLR. It moves at every step.
+        schedule_args: its arguments.
     """
 
     model: Any
@@ -51,6 +59,10 @@ class FineTuned(LightningModule):
         trust_remote_code: bool = False,
         *,
         revision: str | None = None,
+        optimizer: str = _ADAMW,
+        optimizer_args: dict[str, Any] | None = None,
+        schedule: str | None = None,
+        schedule_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if name == "":
@@ -64,6 +76,12 @@ class FineTuned(LightningModule):
             rank_zero_warn(f"model.decay_fraction={decay_fraction} is above 1, so the rate drops after the warm-up.")
         if lora is not None:
             _require_lora_keys(lora)
+        if schedule_args and schedule is None:
+            raise ValueError("model.schedule_args needs model.schedule, such as cosine.")
+        self.optimizer, self.optimizer_args = optimizer, optimizer_args or {}
+        self.schedule, self.schedule_args = schedule, schedule_args or {}
+        trial = nn.ParameterList([nn.Parameter(torch.zeros(2, 2))])  # so that a mistake shows before any rank starts
+        self._optimise(trial, steps=warmup_steps + 2**20)
         self.overrides = overrides
         self.config = load_config(name, overrides, trust_remote_code, revision=revision)
         self.meter = StepMeter(self)
@@ -71,13 +89,27 @@ class FineTuned(LightningModule):
     @property
     def lit_cp_settings(self) -> dict[str, Any]:
         """Named on resume if they have changed. The strategy compares the model's name, config and adapters itself."""
-        names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta")
-        return {f"model.{name}": getattr(self, name, None) for name in names}
+        names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta", "optimizer", "schedule")
+        settings = {f"model.{name}": getattr(self, name, None) for name in names}
+        restored = ["optimizer_args", *(["schedule_args", "lr", "weight_decay"] if is_class(self.schedule) else [])]
+        if not is_class(self.schedule):
+            settings["model.schedule_args"] = self.schedule_args
+        return settings | {f"model.{x}, which is set back to the checkpoint's,": getattr(self, x) for x in restored}
+
+    @property
+    def has_trainer(self) -> bool:
+        """Not in `load_from_checkpoint`."""
+        try:
+            return self.trainer is not None
+        except RuntimeError:
+            return False
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        in_shards = isinstance(self.trainer.strategy, ContextParallelStrategy)
+        in_shards = self.has_trainer and isinstance(self.trainer.strategy, ContextParallelStrategy)
+        if in_shards and any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):
+            in_shards = False  # it copies the model to a device, before any shard could be read
         try:
             self.model = build_model(self.name, self.config, self.lora, self.trust_remote_code, in_shards).train()
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -85,60 +117,39 @@ class FineTuned(LightningModule):
             if not given:
                 raise
             raise ValueError(f"Cannot build the model with {' and '.join(given)}: {error}") from error
-        if self.name is not None and self.trainer.is_global_zero:  # now, so that no save waits for the hub
+        if self.name is not None and self.has_trainer and self.trainer.is_global_zero:  # so no save waits for the hub
             self._model_files = companions.of_model(self.name, commit_of(self.config) or self.revision)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """So that an export needs nothing of the base model."""
         checkpoint[companions.KEY] = {"model": self._model_files}
+        needed = {name: getattr(self, name) for name in ("name", "overrides", "lora", "revision")}
+        checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, needed)  # by load_from_checkpoint
+        checkpoint["optimised_by"] = self._optimised_by
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("optimised_by", [_ADAMW, None])
+        if self.has_trainer and self.trainer.state.fn == "fit" and saved != self._optimised_by:
+            raise ValueError(
+                f"The checkpoint holds the state of the optimizer and scheduler class {saved}, and this run has "
+                f"{self._optimised_by}. Keep those, or export the checkpoint and train that in a new folder."
+            )
+
+    @property
+    def _optimised_by(self) -> list[str | None]:
+        return [self.optimizer.removeprefix("torch.optim."), self.schedule if is_class(self.schedule) else None]
 
     def configure_optimizers(self) -> Any:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        fused = all(parameter.is_cuda for parameter in trained) or None
-        optimizer = torch.optim.AdamW([g for g in groups if g["params"]], self.lr, betas=(0.9, 0.95), fused=fused)
+        optimizer, schedule = self._optimise(self.model, self.trainer.estimated_stepping_batches)
         self.meter.watch(optimizer)
-        steps = self.trainer.estimated_stepping_batches
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _optimise(self, model: nn.Module, steps: float) -> tuple[Optimizer, Any]:
+        optimizer = build_optimizer(model, self.optimizer, self.optimizer_args, self.lr, self.weight_decay)
+        if self.schedule is not None:
+            return optimizer, named_schedule(optimizer, self.schedule, self.schedule_args, steps, self.warmup_steps)
         factor = partial(rate_factor, steps=steps, warmup=self.warmup_steps, decay_fraction=self.decay_fraction)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Schedule(optimizer, factor), "interval": "step"}}
-
-
-class Schedule(LambdaLR):
-    """Resumes at the checkpoint's step with this run's rate and weight decay, where torch would restore the old."""
-
-    def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
-        super().__init__(optimizer, lambda step: factor(step))  # a lambda is not saved
-        self._given = [
-            {"lr": group["initial_lr"], "weight_decay": group["weight_decay"]} for group in optimizer.param_groups
-        ]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().state_dict().items() if name != "_given"}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Lightning has restored the optimizer by now."""
-        super().load_state_dict(state_dict)
-        changes: dict[str, str] = {}
-        for group, given, factor in zip(self.optimizer.param_groups, self._given, self.lr_lambdas):
-            saved = {"lr": group["initial_lr"], "weight_decay": group["weight_decay"]}
-            changes |= {
-                name: f"was {saved[name]:g} and is now {new:g}" for name, new in given.items() if new != saved[name]
-            }
-            group.update(given, initial_lr=given["lr"], lr=given["lr"] * factor(self.last_epoch))
-        self.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
-        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]
-        for name, change in changes.items():
-            rank_zero_warn(f"model.{name} {change}, from step {self.last_epoch} on.")
-
-
-def rate_factor(step: int, steps: float, warmup: int, decay_fraction: float) -> float:
-    if step < warmup:
-        return (step + 1) / warmup
-    decay_steps = 0 if steps in (-1, float("inf")) else int((steps - warmup) * decay_fraction)
-    return 1.0 if decay_steps <= 0 else min(1.0, 0.1 + 0.9 * max(steps - 1 - step, 0) / decay_steps)
+        return optimizer, Schedule(optimizer, factor)
 
 
 def _require_not_negative(name: str, value: float) -> None:

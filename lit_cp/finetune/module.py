@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from lit_cp.finetune import positions
 from lit_cp.finetune.base import FineTuned
-from lit_cp.finetune.base import rate_factor as rate_factor
 from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
 from lit_cp.finetune.preferences import pair_losses, pair_margins
+from lit_cp.finetune.schedules import rate_factor as rate_factor
 from lit_cp.transforms.outputs import IGNORED
 from lit_cp.transforms.tokens import token_log_probs
 
@@ -40,7 +40,7 @@ class CausalLM(FineTuned):
         if hasattr(self, "model"):
             return
         super().configure_model()
-        if getattr(self.trainer.datamodule, "has_pairs", False):
+        if self.has_trainer and getattr(self.trainer.datamodule, "has_pairs", False):
             self.model.eval()  # dropout would make the two differ before any training
             self.reference = copy.deepcopy(self.model).requires_grad_(False)
             self.weight_loss_by_tokens, self._reference_is_new = False, True
@@ -102,6 +102,8 @@ class CausalLM(FineTuned):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.initial_metrics = checkpoint.get("initial_metrics", {})
+        if not self.has_trainer:  # only training needs the reference
+            checkpoint["state_dict"] = {k: x for k, x in checkpoint["state_dict"].items() if k.startswith("model.")}
 
     def _margins(self, batch: Batch, log_probs: Tensor) -> Tensor:
         if not hasattr(self, "reference"):

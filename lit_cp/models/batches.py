@@ -29,7 +29,9 @@ def fingerprint(batch: Any) -> dict[str, str]:
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")  # contiguous() keeps a lone value's stride
+        flat.view(value.shape).copy_(value.detach())
+        data = flat.view(torch.uint8).numpy()
         yield name, f"shape {list(value.shape)} with checksum {zlib.crc32(data):08x}"  # type: ignore[arg-type]
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield name, f"shape {list(value.shape)} with checksum {zlib.crc32(value.tobytes()):08x}"

@@ -1,7 +1,7 @@
 """What the Trainer and Fabric strategies share: their arguments, the mesh, and how values are reduced."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import fields
 from datetime import timedelta
 from typing import Any, Literal
@@ -20,12 +20,16 @@ from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Kind
 from lit_cp.kernels.choose import candidates
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
-from lit_cp.strategy import private
+from lit_cp.models.saving import allow_saving
+from lit_cp.strategy import private, readings
+from lit_cp.strategy.roll import Roll
 from lit_cp.transforms import rng
 from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
 from lit_cp.transforms.options import Options
+from lit_cp.transforms.whole import accept_whole_weights
 
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+_ROLL = "_lit_cp_roll"  # on a sharded module, whose wrappers keep to it under later Trainers
 
 
 def tasks_with_own_gpu() -> int:
@@ -54,6 +58,8 @@ class ContextParallelBase:
     num_processes: Any
     root_device: Any
     _setup_distributed: Any
+
+    roll: Roll  # once the ranks have met
 
     def __init__(
         self,
@@ -115,6 +121,7 @@ class ContextParallelBase:
         if self.timeout <= timedelta():
             raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
         self._mesh: Mesh | None = None
+        private.allow_16_mixed(ContextParallelBase)
         super().__init__(  # type: ignore[call-arg]
             **self._parent_arguments(),
             save_distributed_checkpoint=save_distributed_checkpoint,
@@ -146,24 +153,51 @@ class ContextParallelBase:
         return {"num_replicas": self.mesh.data.size(), "rank": dist.get_rank(self.mesh.data)}
 
     def describe(self, precision: str, head_dim: int = 64) -> str:
-        dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
-        dtype = dtype or next((p.dtype for p in self._parameters() if p.is_floating_point()), torch.float32)
-        *fused, tiled = candidates(self.options.kernel, Kind(self.root_device, dtype, head_dim, head_dim))
-        names = [kernel.name for kernel in fused or [tiled]]
-        kernel = f"the fastest of {', '.join(names)}" if self.options.kernel == "auto" and fused[1:] else names[0]
+        """The dtype and the head size are guesses here, so it is for attention itself to refuse a named kernel."""
+        kernel = self.options.kernel
+        if kernel == "auto":
+            dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
+            *fused, tiled = candidates(kernel, Kind(self.root_device, dtype or self._main_dtype(), head_dim, head_dim))
+            names = [each.name for each in fused or [tiled]]
+            kernel = f"the fastest of {', '.join(names)}" if fused[1:] else names[0]
         text = f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
         if len(sizes := self.group.ulysses_sizes) > 1:
             text += f"; each batch takes the Ulysses size of {sizes} that sends least"
         return text
 
-    def _parameters(self) -> Iterator[nn.Parameter]:
-        return iter(()) if (model := getattr(self, "model", None)) is None else model.parameters()
+    def _main_dtype(self) -> torch.dtype:
+        sizes: Counter[torch.dtype] = Counter()
+        for parameter in model.parameters() if (model := getattr(self, "model", None)) is not None else ():
+            sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
+        dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+        return torch.bfloat16 if self.options.gather_bf16 else dtype
+
+    # Lightning's own collectives. A rank that has failed in set-up, or that uses the model alone, would never come.
+
+    def _before_collective(self, name: str, group: Any = None) -> None:
+        if self._mesh is None:
+            return
+        if group is self._mesh.data and self._mesh.peers.size() > 1:  # no peer is in it, so the roll would miss nobody
+            return
+        if _is_default(group) or group is self._mesh.data:
+            self.roll.before(name)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._before_collective("a barrier")
+        super().barrier(*args, **kwargs)  # type: ignore[misc]
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._before_collective("a broadcast")
+        return super().broadcast(obj, src)  # type: ignore[misc]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """By default over the data ranks, so that each sample appears once."""
-        return private.all_gather(tensor, self.mesh.data if _is_default(group) else group, sync_grads)
+        group = self.mesh.data if _is_default(group) else group
+        self._before_collective("an all-gather", group)
+        return private.all_gather(tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._before_collective("a yes-or-no vote")
         facts = {"the operation": "a yes-or-no vote"}
         return bool(agree(self.mesh.world, facts, "All ranks must vote.", vote=bool(decision) != all)) != all
 
@@ -172,7 +206,9 @@ class ContextParallelBase:
         if not isinstance(tensor, Tensor) or self._mesh is None:
             return tensor
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
-        return private.all_reduce(tensor, self.mesh.data if is_sum and _is_default(group) else group, reduce_op)
+        group = self.mesh.data if is_sum and _is_default(group) else group
+        self._before_collective("a reduction", group)
+        return private.all_reduce(tensor, group, reduce_op)
 
     def _check_launch(self) -> None:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
@@ -205,13 +241,18 @@ class ContextParallelBase:
             agree(dist.group.WORLD, facts, "Give every rank the same strategy arguments.")
             self._mesh = build_mesh(self.options, self.root_device, self.num_processes, self.timeout)
         self._device_mesh = self._mesh.device_mesh
+        self.roll = (module is not None and vars(module).get(_ROLL)) or Roll(self._mesh)
         self.share_random_stream()
 
     def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
-        if precision == "16-mixed":
-            raise ValueError("precision='16-mixed' needs a gradient scaler, which lit_cp lacks. Use 'bf16-mixed'.")
         fresh = parallelized(module) is None
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
+        if fresh:
+            vars(module)[_ROLL], done.gate.announce = self.roll, self.roll.before_use
+            accept_whole_weights(module)
+            allow_saving(module, self.roll.before_use)
+            readings.note_job(module, self.mesh, self.roll)
+            private.wrap_grad_norm(readings.grad_norm)
         self.share_random_stream()
         self._count_samples_once(module)
         chatty = self.group.ulysses_size * self.mesh.degrees.tensor
@@ -234,6 +275,7 @@ class ContextParallelBase:
 
     def share_random_stream(self) -> None:
         """Give peers the first peer's torch RNG state."""
+        self.roll.before("going on with training")
         if self.mesh.peers.size() > 1:
             state = rng.get_state(self.root_device)
             for part in state:

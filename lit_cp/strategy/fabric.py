@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from lit_cp.models.parallelize import Parallelized, parallelized
-from lit_cp.strategy import gradients, loaders
+from lit_cp.strategy import gradients, loaders, scaler
 from lit_cp.strategy.base import ContextParallelBase
 from lit_cp.strategy.checkpoints import finding
 from lit_cp.strategy.checkpoints import state as checkpoint_state
 from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.strategy.optimizers import prepare, reading_whole_values
 from lit_cp.strategy.private import Stateful
 
 
@@ -42,7 +43,8 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         self._meet()
-        self.step = gradients.Step(self.mesh)
+        self._scaler = scaler.install(self.precision, self.mesh)
+        self.step = gradients.Step(self.mesh, self.roll, is_scaled=self._scaler is not None)
         self.precision.convert_module = lambda module: module  # type: ignore[method-assign]  # parallelize casts it
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -71,7 +73,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
                 "The optimizer has parameters that are not those of a sharded module, and would not be trained. Call "
                 "fabric.setup(model, optimizer), or build the optimizer right after fabric.setup_module(model)."
             )
-        gradients.allow_mixed_parameters(optimizer)
+        prepare(optimizer)
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -82,12 +84,15 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         return self._reduce(tensor, group, reduce_op)
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        self.roll.before("backward")
         self.step.note_backward()
         super().backward(tensor, module, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        self._unscale(optimizer)
         self.step.finish(optimizer, "A gradient", "the step was not taken", may_be_mended=True)
-        result = super().optimizer_step(optimizer, **kwargs)
+        with reading_whole_values(optimizer):
+            result = super().optimizer_step(optimizer, **kwargs)
         for sharded in self._sharded:
             sharded.gate.after_update()
         self.share_random_stream()
@@ -102,16 +107,23 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         error_if_nonfinite: bool = True,
     ) -> Tensor:
         """A norm that is not finite is refused by the optimizer's step."""
+        self._unscale(optimizer)
         return self.step.clip_by_norm(optimizer, max_norm, float(norm_type))
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._unscale(optimizer)
         self.step.clip_by_value(optimizer, clip_val)
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        if self._scaler is not None:
+            self._scaler.unscale_(optimizer)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         if storage_options is not None or filter is not None:
             raise ValueError("lit_cp's checkpoints take neither storage_options nor a filter. Leave them out.")
+        self.roll.before_use("fabric.save()")
         key, module, optimizers = _parts(state)
         sharded = self._save_distributed_checkpoint
         weights = get_model_state_dict(module, options=StateDictOptions(full_state_dict=not sharded, cpu_offload=True))

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lit_cp import private
+from lit_cp.strategy.roll import Roll
 from lit_cp.transforms.fsdp import local_part
 from lit_cp.transforms.mesh import Mesh
 
@@ -42,6 +43,17 @@ def total_norm(tensors: Iterable[Tensor], mesh: Mesh, order: float = 2.0, losses
     return (total if order == math.inf else total ** (1 / order)).float()
 
 
+def each_norm(tensors: Sequence[Tensor], mesh: Mesh, order: float) -> list[Tensor]:
+    """The norm of each whole tensor, in one message."""
+    terms = torch.zeros(len(tensors), dtype=torch.float64, device=mesh.device)
+    for index, x in enumerate(tensors):
+        if (local := local_part(x)).numel():
+            norm = torch.linalg.vector_norm(local, order, dtype=torch.promote_types(x.dtype, torch.float32)).double()
+            terms[index] = norm if order == math.inf else norm**order / _copies(x, mesh)
+    dist.all_reduce(terms, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM, group=mesh.world)
+    return [norm.to(x.dtype) for norm, x in zip(terms if order == math.inf else terms ** (1 / order), tensors)]
+
+
 def _copies(x: Tensor, mesh: Mesh) -> int:
     if not isinstance(x, DTensor):
         return mesh.world.size()
@@ -60,8 +72,9 @@ def scale(tensors: Iterable[Tensor], factor: Tensor | float) -> None:
 class Step:
     """The gradients of the coming optimizer step. Clipping, the check for NaN and the log share one norm of them."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, roll: Roll, is_scaled: bool = False) -> None:
+        self._mesh, self._roll = mesh, roll
+        self._is_scaled = is_scaled  # then an overflow is usual, and the loss scaler skips the step
         self.losses: list[Tensor] = []  # of the backward passes since the last optimizer step
         self.norm = torch.tensor(math.nan)  # the latest, before clipping
         self._measured: object = None  # the parameter groups whose gradients `norm` still describes
@@ -85,9 +98,11 @@ class Step:
         if self._measured is not optimizer.param_groups or (may_be_mended and not self.norm.isfinite()):
             self._measure(optimizer)
         self.losses, self._measured = [], None
-        _require_finite(self.norm, what, consequence)
+        if not self._is_scaled:
+            _require_finite(self.norm, what, consequence)
 
     def _measure(self, optimizer: Optimizer, order: float = 2.0) -> None:
+        self._roll.before("an optimizer step")
         self.norm = total_norm(gradients_of(optimizer), self._mesh, order, self.losses)
         self._measured = optimizer.param_groups  # which Lightning's wrappers of an optimizer share with it
 
@@ -102,10 +117,3 @@ def _require_finite(norm: Tensor, what: str, consequence: str) -> None:
             f"{what} is non-finite (NaN or inf) on at least one rank, so {consequence}. Check the batch, lower the "
             "learning rate or clip gradients, and resume from the last checkpoint."
         )
-
-
-def allow_mixed_parameters(optimizer: Optimizer) -> None:
-    """torch's multi-tensor kernels cannot take DTensors and plain tensors in one list."""
-    for group in optimizer.param_groups:
-        if len({isinstance(p, DTensor) for p in group["params"]}) > 1:
-            group.update({name: False for name in ("foreach", "fused") if name in group})

@@ -48,6 +48,7 @@ def save_and_leave(trainer: Trainer, decision: int) -> NoReturn:
     for logger in trainer.loggers:
         logger.save()
     path = _save(trainer)
+    trainer.strategy.wait_for_checkpoints()  # type: ignore[attr-defined]
     requeue = decision == REQUEUE and _may_requeue(_environment(trainer))
     requeued = False
     if trainer.is_global_zero:

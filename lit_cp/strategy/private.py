@@ -7,9 +7,12 @@ swaps the subclasses in.
 # ruff: noqa: F401
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any, TypeVar
+from unittest import mock
 
+from lightning.fabric import connector as fabric_connector
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties as update_properties
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available as all_gather
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
@@ -24,8 +27,10 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop as Tr
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
 from lightning.pytorch.trainer import trainer as trainer_module
+from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector as DataConnector
+from lightning.pytorch.utilities import grads
 from lightning.pytorch.utilities.compile import _verify_strategy_supports_compile as verify_compile
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
@@ -94,10 +99,60 @@ def allow_compiled_modules(kind: type) -> None:
     vars(trainer_module)["_verify_strategy_supports_compile"] = verify
 
 
+def allow_16_mixed(kind: type) -> None:
+    """Lightning refuses it for any subclass of its ModelParallelStrategy, before the strategy can speak."""
+
+    def allow(module: Any, connector: Any, flag: str) -> None:
+        check = connector._check_and_init_precision
+
+        @wraps(check)
+        def lenient(self: Any) -> Any:
+            if not isinstance(self.strategy, kind) or getattr(self, flag) != "16-mixed":
+                return check(self)
+            with mock.patch.object(module, "ModelParallelStrategy", ()):
+                return check(self)
+
+        if not hasattr(check, "__wrapped__"):
+            connector._check_and_init_precision = lenient
+
+    allow(accelerator_connector, accelerator_connector._AcceleratorConnector, "_precision_flag")
+    allow(fabric_connector, fabric_connector._Connector, "_precision_input")
+
+
+def wrap_grad_norm(wrapper: Callable[..., Any]) -> None:
+    """`grad_norm(...)` becomes `wrapper(grad_norm, ...)`. Scripts have imported it by now, so its code is replaced."""
+
+    def body(module: Any, norm_type: Any, group_separator: str = "/") -> Any:
+        return globals()["_lit_cp_grad_norm"](module, norm_type, group_separator)
+
+    if "_lit_cp_grad_norm" not in vars(grads):
+        vars(grads)["_lit_cp_grad_norm"] = partial(wrapper, FunctionType(grads.grad_norm.__code__, vars(grads)))
+        grads.grad_norm.__code__ = body.__code__
+
+
 def evaluation_batches(trainer: Trainer) -> list[int | float]:
     """For each loader of the validation, test or prediction that is starting."""
     loop: Any = trainer._active_loop
     return list(loop.max_batches)
+
+
+def around_batches(trainer: Trainer, start: Callable[[], object], end: Callable[[], object]) -> None:
+    """For the evaluation that is starting: `start` follows its epoch's first hooks, and `end` precedes the last."""
+    loop: Any = trainer._active_loop
+    kind = "predict" if trainer.predicting else "evaluation"
+    first, last = f"_on_{kind}_epoch_start", f"_on_{kind}_epoch_end"
+
+    def then_start() -> None:
+        del vars(loop)[first]
+        getattr(loop, first)()
+        start()
+
+    def end_first() -> Any:
+        del vars(loop)[last]
+        end()
+        return getattr(loop, last)()
+
+    vars(loop).update({first: then_start, last: end_first})
 
 
 def save_last(callback: ModelCheckpoint, trainer: Trainer) -> None:

@@ -11,6 +11,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from lit_cp.comm.agreement import RanksDisagreeError
+
+ALL_RANKS = "needs every rank, and so cannot be under `if trainer.is_global_zero`, `@rank_zero_only` or the like"
+ADVICE = "Do it on every rank, and let only the first print or write the result."
 _ERROR = "error"
 _FAREWELL = timedelta(seconds=5)  # how long a rank that has failed waits for the others to hear of it
 
@@ -30,18 +34,21 @@ class Startup:
         if self._group is not None and isinstance(error, Exception):
             with suppress(RuntimeError):  # the others are gone, or busy; the store tells them when they come
                 self._group.get_group_store().set(_ERROR, _portable(error))  # type: ignore[arg-type]
-                _vote(self._group, True, _FAREWELL)
+                _vote(self._group, [True, False], _FAREWELL)
         self._close()
 
-    def meet(self) -> None:
-        """Wait for all ranks, and raise the error of any that has failed."""
+    def meet(self, to_use_the_model: bool = False) -> None:
+        """Wait for all ranks, and raise the error of any that has failed. All come `to_use_the_model`, or none."""
         if self._group is None:
             return
         store = self._group.get_group_store()
         try:
-            if not _vote(self._group, False, self._timeout):
+            failures, callers = _vote(self._group, [False, to_use_the_model], self._timeout)
+            if not failures and callers in (0, self._group.size()):
                 return
             error: Exception = RuntimeError("Another rank failed in set-up. Its own output gives the cause.")
+            if not failures:
+                error = RanksDisagreeError(f"{callers} rank(s) used the sharded model, which {ALL_RANKS}. {ADVICE}")
         except RuntimeError as broken:
             error = broken
         with suppress(RuntimeError):  # the store ends with rank 0
@@ -60,11 +67,11 @@ class Startup:
             dist.destroy_process_group(group)
 
 
-def _vote(group: dist.ProcessGroup, failed: bool, timeout: timedelta) -> bool:
-    failures, options = torch.tensor([int(failed)], device="cpu"), dist.AllreduceOptions()
+def _vote(group: dist.ProcessGroup, answers: list[bool], timeout: timedelta) -> list[int]:
+    counts, options = torch.tensor(answers, dtype=torch.long, device="cpu"), dist.AllreduceOptions()
     options.timeout = timeout
-    group.allreduce([failures], options).wait()
-    return bool(failures)
+    group.allreduce([counts], options).wait()
+    return counts.tolist()
 
 
 def _portable(error: Exception) -> bytes:

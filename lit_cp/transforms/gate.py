@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -34,8 +34,44 @@ class Gate:
         self.updates = 0  # optimizer steps so far
         self._open = self._holding = False
         self._written: Tensor | None = None  # by the last training step
+        self.announce: Callable[[str, bool], None] = lambda use, by_peers: None  # to the other ranks, ahead of a use
+        self._in_use = self._is_traced = False
 
     def __call__(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """For a late read of an output."""
+        if self._is_inner():
+            return self.step(fn, *args, **kwargs)
+        return self._use("reading a sharded model's output", self._open, self.step, fn, *args, **kwargs)
+
+    def _call(self, use: str, has_units: bool, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Inside a step, a part with no unit of its own needs no other rank."""
+        if self._is_inner():
+            return self.step(forward, *args, **kwargs)
+        return self._use(use if has_units or not self._open else None, False, self.step, forward, *args, **kwargs)
+
+    def _generate(self, generate: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        if self._is_inner():
+            return generate(*args, **kwargs)
+        return self._use("generate()", False, generate, *args, **kwargs)
+
+    def _is_inner(self) -> bool:
+        """Only the user's own calls are announced: ranks run different numbers of tiles inside one."""
+        if torch.compiler.is_compiling():
+            self._is_traced = True  # from now on, a step's outermost call may go unseen
+            return True
+        return self.root is None or self._in_use or (self._is_traced and self._open) or _in_backward()
+
+    def _use(self, use: str | None, by_peers: bool, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        if use is not None:
+            self.announce(use, by_peers)
+        self._in_use = True
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self._in_use = False
+
+    def step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """For code that all ranks are known to run."""
         if self.root is None or (self._open and torch.compiler.is_compiling()):
             return fn(*args, **kwargs)
         if self._open or _in_backward():
@@ -70,7 +106,10 @@ class Gate:
         self.root, users = root, list(dict.fromkeys(_users_of_the_root(root)))
         self._sharded = {(user, name): p for user in users for name, p in user.named_parameters(recurse=False)}
         for user in users:
-            wrap_forward(user, self)
+            has_units = any(isinstance(part, FSDPModule) for part in user.modules() if part is not root)
+            wrap_forward(user, partial(self._call, f"a call of {type(user).__name__}", has_units))
+            if (generate := vars(user).get("generate")) is not None and has_units:
+                vars(user)["generate"] = wraps(generate)(partial(self._generate, generate))
             user.zero_grad = partial(self._zero_grad, user)  # type: ignore[method-assign]
 
     # While the gate is open, modules hold gathered copies, and the optimizer holds the shards. These keep them in step.
@@ -143,7 +182,7 @@ class Gate:
         """Keep every parameter gathered, so that data ranks can run different numbers of forward passes."""
         units = self._units()
         self._holding = True
-        self(lambda: None)
+        self.step(lambda: None)
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()

@@ -11,8 +11,8 @@ import transformers
 import yaml
 
 from lit_cp.cli.main import COMMANDS
-from lit_cp.finetune.base import rate_factor
 from lit_cp.finetune.pretrained import byte_tokenizer
+from lit_cp.finetune.schedules import rate_factor
 from tests.cli.commands import call, column, fit
 from tests.training import tiny
 

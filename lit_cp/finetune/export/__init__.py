@@ -10,9 +10,10 @@ from torch import Tensor
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.export.rebuild import composite_config, merged, rebuild
 from lit_cp.finetune.export.staging import new_folder, require_no_model
-from lit_cp.strategy.checkpoints import finding, inert
+from lit_cp.strategy.checkpoints import convert, finding, inert
 from lit_cp.strategy.checkpoints.location import Location, PathOrUrl
 from lit_cp.strategy.checkpoints.manifest import MANIFEST, META, Checkpoint
+from lit_cp.strategy.checkpoints.streams import Files
 
 
 def export(
@@ -50,6 +51,18 @@ def export(
         if not adapter and (outer := composite_config(result)) is not None:
             outer.save_pretrained(folder)
         companions.write(files, folder)
+    return Path(checkpoint.path.url) if checkpoint.path.is_local else checkpoint.path.url
+
+
+def export_lightning(source: PathOrUrl, out: PathOrUrl, *, trust_remote_code: bool = False) -> Path | str:
+    """Write one file for `load_from_checkpoint`, as one device would have. Returns the checkpoint's path or URL."""
+    target = Location.of(out)
+    if not target.is_local or target.exists():
+        raise ValueError(f"{out} already exists, or is a URL. Name a new file, such as model.ckpt.")
+    checkpoint, file = _find(Location.of(source)), Path(target.url)
+    contents = convert.as_one_file(checkpoint, trust_remote_code)
+    with new_folder(file.parent) as folder, Files(Location.of(folder)).create_stream(file.name, "wb") as stream:
+        torch.save(contents, stream)
     return Path(checkpoint.path.url) if checkpoint.path.is_local else checkpoint.path.url
 
 

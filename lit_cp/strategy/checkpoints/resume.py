@@ -66,7 +66,6 @@ class ResumableEpochLoop(private.TrainingEpochLoop):
         self._loaders_before_fetch = None
 
     def advance(self, data_fetcher: Any) -> None:
-        self.strategy.startup.meet()
         self.strategy.share_random_stream()  # dropout over shards of unequal length moves the peers' streams apart
         self._owed = "nothing"
         if not self.strategy.gradients_pending:
@@ -239,8 +238,11 @@ class ResumableEpochLoop(private.TrainingEpochLoop):
 
     def random_state(self, loaders: list[Any] | None = None) -> dict[str, Any]:
         generators = _generators(self._loaders() if loaders is None else loaders)
+        states = private.collect_rng_states(include_cuda=False)
+        if "numpy" in states:  # torch.load's default refuses an array
+            states["numpy"] = tuple(x.tolist() if hasattr(x, "tolist") else x for x in states["numpy"])
         return {
-            "global": private.collect_rng_states(include_cuda=False),
+            "global": states,
             "torch": rng.get_state(self.strategy.root_device),
             "loaders": [generator.get_state() for generator in generators],
         }

@@ -4,7 +4,8 @@ torch's own optimizer helpers take a step on zero gradients to create missing st
 updates. Here exactly the state that exists is saved, and exactly that is restored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +13,20 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lit_cp.comm.agreement import failing_together
+from lit_cp.comm.agreement import agree, failing_together
 from lit_cp.comm.groups import host_group
 from lit_cp.private import set_element, tree_map_only
-from lit_cp.strategy.checkpoints import writing
+from lit_cp.strategy.checkpoints import extras, writing
 from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.checkpoints.manifest import FORMAT, Checkpoint, CheckpointError
 from lit_cp.strategy.checkpoints.settings import describe_models, uncompiled_name
 from lit_cp.strategy.checkpoints.streams import Files
 from lit_cp.strategy.gradients import require_finite
 from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.whole import shard_like, whole, whole_on_first_rank
 
 
 def optimizer_state(module: nn.Module, optimizer: Optimizer, sharded: bool) -> dict[str, Any]:
@@ -48,8 +50,15 @@ def save(
     rest: dict[str, Any],
     sharded: bool,
     settings: dict[str, Any] | None = None,
+    write: Callable[..., None] | None = None,
 ) -> None:
-    """`weights` and `optimizers` map a key to a state dict. Everything in `rest` is taken from rank 0."""
+    """`weights` and `optimizers` map a key to a state dict. All in `rest` but sharded tensors is taken from rank 0.
+
+    `write` stands for `writing.write`, without its group.
+    """
+    found, parameters = dict(extras.find(rest)), extras.parameters_of(module)
+    facts = {"the operation": "saving a checkpoint", "the sharded tensors in it": tuple(found)}
+    agree(mesh.world, facts, "Put a sharded tensor in the checkpoint on every rank, or on none.")
     require_finite(module.parameters(), mesh, "A weight", f"{path} was not written")
     ours = {
         "format": FORMAT,
@@ -57,14 +66,22 @@ def save(
         "settings": settings or {},
         "weights": list(weights),
         "param_groups": {key: state["param_groups"] for key, state in optimizers.items()},
+        extras.KEY: [(place, extras.likeness(place, x, parameters)) for place, x in found.items()],
     }
     rest = rest | {"lit_cp": ours}
     resumable = bool(optimizers) or "optimizer_states" in rest
+    shards = None
     if sharded:
         shards = weights | {key: {"state": state["state"]} for key, state in optimizers.items()}
+        shards |= {extras.KEY: {str(index): x for index, x in enumerate(found.values())}} if found else {}
+        rest = extras.replaced(rest, dict.fromkeys(found))
+    else:
+        rest |= weights | optimizers
+        rest = extras.replaced(rest, whole_on_first_rank(dict(extras.find(rest))))
+    if write is None:
         writing.write(path, mesh.world, shards, rest, resumable)
     else:
-        writing.write(path, mesh.world, None, rest | weights | optimizers, resumable)
+        write(path, shards, rest, resumable)
 
 
 def unpickle(checkpoint: Checkpoint, mesh: Mesh, weights_only: bool | None) -> dict[str, Any]:
@@ -86,13 +103,17 @@ def load(
     strict: bool,
 ) -> None:
     """Fills `module` and `optimizers`, and takes their entries out of `rest`, which is from `unpickle`."""
+    parameters, listed = extras.parameters_of(module), rest.get("lit_cp", {}).get(extras.KEY, ())
+    likenesses = {path: parameters.get(name) for path, name in listed}
     if checkpoint.sharded:
-        states = _load_shards(checkpoint, mesh, weights_key, module, optimizers, strict, rest)
+        states = _load_shards(checkpoint, mesh, weights_key, module, optimizers, strict, rest, likenesses)
     else:
         shapes = {name: getattr(value, "shape", None) for name, value in rest[weights_key].items()}
         _require_same_model(checkpoint, shapes, get_model_state_dict(module), strict)
-        whole = StateDictOptions(full_state_dict=True, strict=strict)
-        set_model_state_dict(module, rest.pop(weights_key), options=whole)
+        # Each rank cuts its own shards as they load; torch's own way fails where weights and buffers are apart.
+        set_model_state_dict(module, rest.pop(weights_key), options=StateDictOptions(strict=strict))
+        shards = {path: _sharded(extras.at(rest, path), like) for path, like in likenesses.items()}
+        rest.update(extras.replaced(rest, shards))
         states = rest | {f"optimizer_{index}": state for index, state in enumerate(rest.get("optimizer_states", ()))}
     for key, optimizer in optimizers.items():
         if key not in states:
@@ -109,6 +130,7 @@ def _load_shards(
     optimizers: Mapping[str, Optimizer],
     strict: bool,
     rest: dict[str, Any],
+    likenesses: Mapping[extras.Path, Tensor | None],
 ) -> dict[str, Any]:
     groups, reader = rest.get("lit_cp", {}).get("param_groups", {}), Files(checkpoint.contents).reader()
     with failing_together(mesh.world, "making room for a checkpoint"):
@@ -120,12 +142,19 @@ def _load_shards(
         }
         _require_same_model(checkpoint, shapes, state[weights_key], strict)
         state |= {key: _room(index, key, _parameters(module, optimizers[key])) for key in optimizers if key in groups}
+        state[extras.KEY] = {
+            str(number): _empty(index.state_dict_metadata[f"{extras.KEY}.{number}"], like)
+            for number, like in enumerate(likenesses.values())
+        }
+        if not likenesses:
+            del state[extras.KEY]
     try:
         planner = dcp.DefaultLoadPlanner(allow_partial_load=not strict)
         dcp.load(state, storage_reader=reader, planner=planner, process_group=host_group(mesh.world))
     except dcp.CheckpointException as error:
         raise CheckpointError(f"Could not load {checkpoint.path}: {next(iter(error.failures.values()))[0]}") from error
     set_model_state_dict(module, state.pop(weights_key), options=StateDictOptions(strict=strict))
+    rest.update(extras.replaced(rest, dict(zip(likenesses, state.pop(extras.KEY, {}).values()))))
     return {key: {"state": found.get("state", {}), "param_groups": groups[key]} for key, found in state.items()}
 
 
@@ -147,15 +176,22 @@ def _room(index: dcp.Metadata, key: str, parameters: Mapping[str, Tensor]) -> di
         top, *names = index.planner_data[flat_name]
         if top != key or names[0] == "param_groups":
             continue
-        value = None
-        if isinstance(stored, dcp.TensorStorageMetadata):
-            parameter, dtype = parameters.get(names[1]), stored.properties.dtype
-            if parameter is not None and parameter.shape == stored.size and parameter.ndim > 0:
-                value = torch.empty_like(parameter, dtype=dtype)
-            else:
-                value = torch.empty(stored.size, dtype=dtype)
-        set_element(room, tuple(names), value)
+        set_element(room, tuple(names), _empty(stored, parameters.get(names[1])))
     return room
+
+
+def _empty(stored: object, like: Tensor | None) -> Tensor | None:
+    if not isinstance(stored, dcp.TensorStorageMetadata):
+        return None
+    if like is not None and like.shape == stored.size and like.ndim > 0:
+        return torch.empty_like(like, dtype=stored.properties.dtype)
+    return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+
+def _sharded(value: Any, like: Tensor | None) -> Any:
+    return (
+        shard_like(value, like) if type(value) is Tensor and like is not None and value.shape == like.shape else value
+    )
 
 
 def _restore_optimizer(optimizer: Optimizer, parameters: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -164,10 +200,8 @@ def _restore_optimizer(optimizer: Optimizer, parameters: dict[str, Any], saved: 
     if len(keys) != len(parameters) or (isinstance(keys[0], str) and keys != list(parameters)):
         raise CheckpointError("The optimizer has other parameters, or another order of them, than the checkpoint's.")
     for key, parameter in zip(keys, parameters.values()):
-        values = saved["state"].get(key, {})
-        for name, value in values.items():
-            if type(value) is Tensor and isinstance(parameter, DTensor) and value.shape == parameter.shape:
-                values[name] = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        if key in saved["state"]:
+            saved["state"][key] = tree_map_only(Tensor, partial(_sharded, like=parameter), saved["state"][key])
     optimizer.load_state_dict(saved)
 
 
@@ -179,5 +213,5 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _whole_on_first_rank(x: DTensor) -> Tensor | None:
-    whole = x.to(x.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-    return whole.cpu() if dist.get_rank() == 0 else None
+    gathered = whole(x)
+    return gathered.cpu() if dist.get_rank() == 0 else None

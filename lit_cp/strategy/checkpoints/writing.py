@@ -81,6 +81,12 @@ def remove(path: Location) -> None:
     path.delete()
 
 
+def remove_together(path: Location, world: dist.ProcessGroup) -> None:
+    with failing_together(world, "removing a checkpoint"):
+        if world.rank() == 0:
+            remove(path)
+
+
 def _prepare(path: Location, in_place: bool) -> None:
     listing = path.listing()
     if listing and listing.keys().isdisjoint((MANIFEST, META, INDEX)) and not any(".distcp" in x for x in listing):

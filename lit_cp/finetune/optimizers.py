@@ -1,0 +1,79 @@
+"""The optimizer that a config names."""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lit_cp.strategy.optimizers import prepare
+
+
+def class_named(setting: str, name: str, home: ModuleType, base: type) -> Any:
+    """`name` is a class in `home`, or a dotted path."""
+    module, _, last = name.rpartition(".")
+    try:
+        kind = getattr(import_module(module) if module else home, last)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(
+            f"model.{setting}={name} was not found ({error}). Name a class of {home.__name__}, or give the dotted "
+            "path of one that is installed."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ValueError(f"model.{setting}={name} is not a subclass of {base.__name__}.")
+    return kind
+
+
+def build_optimizer(model: Any, name: str, arguments: dict[str, Any], lr: float, weight_decay: float) -> Optimizer:
+    """Matrices decay, and norms and biases do not. Muon takes the layers' matrices, and leaves the rest to AdamW."""
+    kind = class_named("optimizer", name, torch.optim, Optimizer)
+    if twice := sorted(arguments.keys() & {"lr", "weight_decay"}):
+        raise ValueError(f"model.optimizer_args has {twice[0]}. Give it as model.{twice[0]}.")
+
+    def make(kind: Any, parameters: list[nn.Parameter], given: dict[str, Any]) -> Optimizer:
+        groups = [
+            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": weight_decay},
+            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        usual: dict[str, Any] = {}
+        if kind is torch.optim.AdamW:
+            usual = {"betas": (0.9, 0.95), "fused": all(parameter.is_cuda for parameter in parameters) or None}
+        elif kind is torch.optim.Muon:
+            usual = {"adjust_lr_fn": "match_rms_adamw"}  # so that one rate suits both
+        try:
+            return kind([group for group in groups if group["params"]], lr=lr, **usual | given)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot make {name} with model.optimizer_args={given}: {error}") from error
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if kind is not torch.optim.Muon:
+        return make(kind, trained, arguments)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    ends = {p for part in model.modules() if part is head or isinstance(part, nn.Embedding) for p in part.parameters()}
+    matrices = {parameter: None for parameter in trained if parameter.ndim == 2 and parameter not in ends}
+    if not matrices:
+        raise ValueError("Muon updates the matrices inside the layers, and none is trained. Use AdamW.")
+    muon, rest = make(kind, list(matrices), arguments), [p for p in trained if p not in matrices]
+    return Combined([muon, make(torch.optim.AdamW, rest, {})]) if rest else muon
+
+
+class Combined(Optimizer):
+    """Optimizers of different parameters as one, since Lightning's automatic optimisation takes no more."""
+
+    def __init__(self, parts: list[Optimizer]) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+        for part in parts:
+            prepare(part)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        groups = iter(self.param_groups)
+        for part in self.parts:  # loading a checkpoint replaces the groups and the state
+            part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
+            part.step()
+        return loss

@@ -1,0 +1,71 @@
+"""The learning rate's schedule: the built-in one, or one that a config names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from lit_cp.finetune.optimizers import class_named
+
+
+def is_class(name: str | None) -> bool:
+    """transformers' schedules have plain names in lower case."""
+    return name is not None and not (name.islower() and "." not in name)
+
+
+def named_schedule(optimizer: Optimizer, name: str, arguments: dict[str, Any], steps: float, warmup: int) -> Any:
+    """One of transformers', which is told the steps and the warm-up, or a class, which gets `arguments` alone."""
+    from transformers import SchedulerType, get_scheduler
+
+    kind = class_named("schedule", name, lr_scheduler, LRScheduler) if is_class(name) else None
+    if kind is None and name not in (known := [each.value for each in SchedulerType]):
+        raise ValueError(f"model.schedule={name} is not known. Use one of {known}, or a class such as StepLR.")
+    try:
+        if kind is None:
+            stand_in = torch.optim.SGD([torch.zeros(1, device="cpu")], optimizer.param_groups[0]["lr"])
+            made = get_scheduler(name, stand_in, warmup, int(steps) if 0 <= steps < 2**63 else None, arguments)
+        else:
+            made = kind(optimizer, **arguments)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot make {name} with model.schedule_args={arguments}: {error}") from error
+    if isinstance(made, ReduceLROnPlateau) or not (kind or isinstance(made, LambdaLR)):
+        raise ValueError(f"model.schedule={name} follows a metric. Choose one that follows the step.")
+    return made if kind else Schedule(optimizer, made.lr_lambdas[0])
+
+
+class Schedule(LambdaLR):
+    """Resumes at the checkpoint's step with this run's rate and weight decay, where torch would restore the old."""
+
+    def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
+        super().__init__(optimizer, lambda step: factor(step))  # a lambda is not saved
+        self._given = [
+            {"lr": group["initial_lr"], "weight_decay": group["weight_decay"]} for group in optimizer.param_groups
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().state_dict().items() if name != "_given"}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning has restored the optimizer by now."""
+        super().load_state_dict(state_dict)
+        changes: dict[str, str] = {}
+        for group, given, factor in zip(self.optimizer.param_groups, self._given, self.lr_lambdas):
+            saved = {"lr": group["initial_lr"], "weight_decay": group["weight_decay"]}
+            changes |= {
+                name: f"was {saved[name]:g} and is now {new:g}" for name, new in given.items() if new != saved[name]
+            }
+            group.update(given, initial_lr=given["lr"], lr=given["lr"] * factor(self.last_epoch))
+        self.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
+        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]
+        for name, change in changes.items():
+            rank_zero_warn(f"model.{name} {change}, from step {self.last_epoch} on.")
+
+
+def rate_factor(step: int, steps: float, warmup: int, decay_fraction: float) -> float:
+    if step < warmup:
+        return (step + 1) / warmup
+    decay_steps = 0 if steps in (-1, float("inf")) else int((steps - warmup) * decay_fraction)
+    return 1.0 if decay_steps <= 0 else min(1.0, 0.1 + 0.9 * max(steps - 1 - step, 0) / decay_steps)
