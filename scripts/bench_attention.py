@@ -20,7 +20,7 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
-from common import print_table, seconds, spawn
+from common import SLOW_LINK, loopback_bytes, print_table, seconds, spawn
 from peers import Workload, deepspeed_ulysses, no_exchange, ours, torch_ring
 
 import lit_cp
@@ -28,7 +28,6 @@ import lit_cp
 DOCUMENTS = (3100, 420, 77, 1900, 640, 1, 1200, 854)
 CONTESTANTS = ("lit_cp ring", "lit_cp auto", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses")
 LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
-SLOW_LINK = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
 
 Results = dict[str, dict[str, dict[str, float]]]  # workload -> contestant -> "efficiency" and "MB"
 
@@ -41,11 +40,6 @@ def workloads(tokens: int) -> list[Workload]:
         Workload("8/2 heads, 8 documents", 8, 2, (tokens - sum(packed), *packed)),
         Workload("8/2 heads, window 512", 8, 2, (tokens,), window=512),
     ]
-
-
-def loopback_bytes() -> int:
-    lines = Path("/proc/self/net/dev").read_text().splitlines() if sys.platform == "linux" else []
-    return sum(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
 
 
 def measure(tokens: int, rows: list[int], rounds: int, device_type: str) -> Results:
@@ -80,12 +74,7 @@ def on_slow_link(options: argparse.Namespace) -> Results:
     with tempfile.NamedTemporaryFile() as results:
         sizes = [f"--{name}={getattr(options, name)}" for name in ("tokens", "rounds", "ranks")]
         command = [
-            "unshare",
-            "-rn",
-            "sh",
-            "-c",
-            SLOW_LINK,
-            "sh",
+            *SLOW_LINK,
             sys.executable,
             __file__,
             *sizes,

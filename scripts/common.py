@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_SHAPE = 'ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms && exec "$@"'
+SLOW_LINK = ["unshare", "-rn", "sh", "-c", _SHAPE, "sh"]  # runs the command after it in a network namespace of its own
 
 
 def spawn(ranks: int, fn: Callable[..., Any], *args: Any, backend: str = "gloo") -> Any:
@@ -70,6 +74,11 @@ def seconds(fn: Callable[[], object], device: torch.device) -> float:
     fn()
     synchronize()
     return time.perf_counter() - start
+
+
+def loopback_bytes() -> int:
+    lines = Path("/proc/self/net/dev").read_text().splitlines() if sys.platform == "linux" else []
+    return sum(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
 
 
 def peak_bytes(fn: Callable[[], object], device: torch.device) -> int:
