@@ -1,7 +1,8 @@
 """Signal and kill two-rank training runs at random moments, saves included, and check that every resume is exact.
 
 Each attempt resumes from the newest checkpoint and saves at every step. Whatever the faults, each step's loss must
-be the undisturbed run's, bit for bit, no attempt may hang, and the newest checkpoint may never get older.
+be the undisturbed run's, bit for bit, no attempt may hang, and the newest checkpoint may never get older. Saves run in
+the background, as by default in `lit-cp fit`, so a kill may also cost the one that was under way.
 """
 
 import argparse
@@ -41,7 +42,7 @@ PROCESSES.set_forkserver_preload(
 )
 
 
-def rank_main(rank: int, port: int, folder: Path) -> None:
+def rank_main(rank: int, port: int, folder: Path, blocking: bool) -> None:
     import torch
 
     from lit_cp.cli.main import main
@@ -52,7 +53,13 @@ def rank_main(rank: int, port: int, folder: Path) -> None:
     with (folder / f"rank{rank}.log").open("a") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    sys.argv = ["lit-cp", "fit", *ARGUMENTS, f"--trainer.default_root_dir={folder}"]
+    sys.argv = [
+        "lit-cp",
+        "fit",
+        *ARGUMENTS,
+        f"--trainer.default_root_dir={folder}",
+        f"--save_in_background={not blocking}".lower(),
+    ]
     main()
 
 
@@ -67,12 +74,14 @@ def saved_step(folder: Path) -> int:
     return -1 if newest is None or newest.step is None else newest.step
 
 
-def attempt(folder: Path, fault: tuple[signal.Signals, list[int], str] | None, rng: random.Random) -> list[int]:
+def attempt(
+    folder: Path, fault: tuple[signal.Signals, list[int], str] | None, rng: random.Random, blocking: bool
+) -> list[int]:
     """The ranks' exit codes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     ranks, logged = (
-        [PROCESSES.Process(target=rank_main, args=(rank, port, folder)) for rank in range(2)],
+        [PROCESSES.Process(target=rank_main, args=(rank, port, folder, blocking)) for rank in range(2)],
         len(losses(folder)),
     )
     for process in ranks:
@@ -107,10 +116,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--blocking", action="store_true", help="do not save in the background")
     given = parser.parse_args()
     rng, done, runs = random.Random(given.seed), Counter(), 0
     calm = Path(tempfile.mkdtemp())
-    assert attempt(calm, None, rng) == [0, 0], f"see the logs in {calm}"
+    assert attempt(calm, None, rng, given.blocking) == [0, 0], f"see the logs in {calm}"
     expected = dict(losses(calm))
 
     while done.total() < given.faults:
@@ -118,9 +128,11 @@ def main() -> None:
         while (before := saved_step(folder)) < STEPS:
             number = rng.choice([*[signal.SIGKILL] * 3, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
             fault = (number, rng.choice([[0], [1], [0, 1]]), rng.choice(["at any moment", "in a save"]))
-            codes = attempt(folder, fault if done.total() < given.faults else None, rng)
+            codes = attempt(folder, fault if done.total() < given.faults else None, rng, given.blocking)
             after, found, where = saved_step(folder), losses(folder), f"after {fault}; see {folder}"
-            assert after >= max(before, found[-1][0]), f"a checkpoint was lost {where}"
+            # Step n is logged once checkpoint n is written or, in the background, begun. Then n - 1 is written.
+            owed = found[-1][0] - (not given.blocking)
+            assert after >= max(before, owed or -1), f"a checkpoint was lost {where}"
             assert all(expected[step] == loss for step, loss in found), f"a loss differs {where}"
             if after < STEPS:
                 clean = codes == [128 + number] * 2 and after == found[-1][0] + 1

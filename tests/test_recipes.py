@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import lit_cp
 from lit_cp.finetune.pretrained import byte_tokenizer
-from recipes import causal_block, dpo, video_diffusion
+from recipes import causal_block, distil, dpo, grpo, video_diffusion
 from tests import ranks
 from tests.oracle import dense, visible_pairs
 from tests.training import Module, assert_same_weights, samples, tiny, trainer, weights
@@ -86,6 +86,54 @@ def test_dpo_starts_at_ln_2_and_has_one_processs_gradients():
     assert_same_weights(found, module.state_dict())
 
 
+GROUP = {"prompt": "Is it so? ", "completions": ["Yes, it is.", "No", "Maybe"], "rewards": [1.0, 0.0, 0.25]}
+TEXTS = [{"text": "It is so. " * n} for n in (1, 2)]
+
+
+def with_sgd(name):
+    model, tokenizer = tiny(vocab_size=257, num_hidden_layers=1), byte_tokenizer()
+    if name == "grpo":
+        module, batch = grpo.GRPO(model, temperature=0.8), grpo.collate(tokenizer, GROUP)
+    else:
+        module, batch = distil.Distillation(model, tiny(vocab_size=257, seed=1)), distil.collate(tokenizer, TEXTS)
+    module.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.1)
+    return module, batch
+
+
+def fit_with_sgd(name):
+    module, batch = with_sgd(name)
+    trainer({"tile_size": 8, "check_model": False}).fit(module, DataLoader([batch] * 3, None))
+    return weights(module)
+
+
+def dense_loss(module, batch):
+    def predictions(model):
+        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        return torch.distributions.Categorical(logits=logits[:, :-1] / module.temperature)
+
+    if "rewards" not in batch:
+        each = torch.distributions.kl_divergence(predictions(module.teacher), predictions(module.student))
+        return 4 * each[batch["attention_mask"][:, 1:] == 1].mean()
+    now, before = (predictions(x).log_prob(batch["input_ids"][:, 1:]) for x in (module.model, module.sampler))
+    rewards, losses = batch["rewards"], []
+    for row, advantage in enumerate((rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-4)):
+        ratio = (now - before)[row, batch["labels"][row, 1:] != -100].exp()
+        held = ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)
+        losses.append((0.04 * (1 / ratio + ratio.log() - 1) - held * advantage).mean())
+    return torch.stack(losses).mean()
+
+
+@pytest.mark.parametrize("name", ["distil", "grpo"])
+def test_a_recipe_with_token_functions_has_the_dense_formulas_gradients(name):
+    module, batch = with_sgd(name)
+    optimizer = module.configure_optimizers()
+    for _ in range(3):
+        dense_loss(module, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_weights(ranks.run(2, fit_with_sgd, name), module.state_dict())
+
+
 def run_script(folder, *command):
     done = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -97,8 +145,9 @@ def run_script(folder, *command):
 def test_recipe_runs_as_a_script(tmp_path, recipe):
     tiny(vocab_size=257).save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
-    arguments = ["model", "pairs.jsonl"] if recipe.stem == "dpo" else ["--steps=3"]
+    data = {"dpo": PAIRS, "grpo": [GROUP] * 2, "distil": TEXTS}.get(recipe.stem, [])
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, data)))
+    arguments = [*["model"] * (1 + (recipe.stem == "distil")), "data.jsonl"] if data else ["--steps=3"]
     assert "loss" in run_script(tmp_path, recipe, "--devices=2", *arguments)
 
 

@@ -52,7 +52,8 @@ def build_optimizer(model: Any, name: str, arguments: dict[str, Any], lr: float,
     if kind is not torch.optim.Muon:
         return make(kind, trained, arguments)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    ends = {p for part in model.modules() if part is head or isinstance(part, nn.Embedding) for p in part.parameters()}
+    tables: list[Any] = [part for part in model.modules() if part is head or isinstance(part, nn.Embedding)]
+    ends = {parameter for part in tables for parameter in part.parameters()}
     matrices = {parameter: None for parameter in trained if parameter.ndim == 2 and parameter not in ends}
     if not matrices:
         raise ValueError("Muon updates the matrices inside the layers, and none is trained. Use AdamW.")

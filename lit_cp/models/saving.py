@@ -1,7 +1,8 @@
 """`save_pretrained` for sharded models: every rank calls it, the weights are gathered, and the first writes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -13,21 +14,21 @@ from torch.distributed.tensor import DTensor
 from lit_cp.comm.agreement import failing_together
 from lit_cp.transforms.whole import whole_on_first_rank
 
+_WRITING = "_lit_cp_writing"
 
-def allow_saving(module: nn.Module, announce: Callable[[str], None]) -> None:
+
+def allow_saving(parts: Iterable[nn.Module], announce: Callable[[str], None]) -> None:
     """For each part that has the method: transformers' models, peft's, and those with the hub's mixin."""
-    writing: list[nn.Module] = []
-    for part in module.modules():
+    for part in parts:
         if hasattr(type(part), "save_pretrained"):
             save: Any = part.save_pretrained
-            vars(part)["save_pretrained"] = wraps(save)(partial(_save, part, save, announce, writing))
+            vars(part)["save_pretrained"] = wraps(save)(partial(_save, part, save, announce))
 
 
 def _save(
     model: nn.Module,
     save: Callable[..., Any],
     announce: Callable[[str], None],
-    writing: list[nn.Module],
     /,
     *args: Any,
     **kwargs: Any,
@@ -36,7 +37,7 @@ def _save(
     named = call.arguments if "state_dict" in call.signature.parameters else call.arguments.get("kwargs", {})
     given = named.get("state_dict")
     was_gathered = given is not None and not any(isinstance(x, DTensor) for x in given.values())
-    if writing or (was_gathered and given):  # by the caller, who may then be alone
+    if _WRITING in vars(model) or (was_gathered and given):  # by an outer model, or by a caller who may be alone
         return save(*args, **kwargs)
     if was_gathered:  # torch's helpers give the other ranks an empty one
         return None
@@ -49,16 +50,28 @@ def _save(
     result = None
     with failing_together(dist.group.WORLD, "save_pretrained()"):
         if dist.get_rank() == 0:
-            writing.append(model)
-            vars(model)["state_dict"] = lambda *args, **kwargs: dict(weights)  # not all take it as an argument
-            try:
-                if given is not None:
-                    named["state_dict"] = weights
+            if given is not None:
+                named["state_dict"] = weights
+            with _giving(model, weights):
                 result = save(*call.args, **call.kwargs)
-            finally:
-                del vars(model)["state_dict"]
-                writing.pop()
     return result
+
+
+@contextmanager
+def _giving(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
+    """`state_dict()` returns `weights`, since not every `save_pretrained` takes them as an argument."""
+
+    def state_dict(start: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name.removeprefix(start): x for name, x in weights.items() if name.startswith(start)}
+
+    savers = {part: name for name, part in model.named_modules() if hasattr(type(part), "save_pretrained")}
+    for part, name in savers.items():
+        vars(part).update({"state_dict": partial(state_dict, name and f"{name}."), _WRITING: True})
+    try:
+        yield
+    finally:
+        for part in savers:
+            del vars(part)["state_dict"], vars(part)[_WRITING]
 
 
 def _is_written(model: Any, name: str, value: object) -> bool:

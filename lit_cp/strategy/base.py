@@ -21,7 +21,7 @@ from lit_cp.kernels.base import Kind
 from lit_cp.kernels.choose import candidates
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
 from lit_cp.models.saving import allow_saving
-from lit_cp.strategy import private, readings
+from lit_cp.strategy import copying, private, readings
 from lit_cp.strategy.roll import Roll
 from lit_cp.transforms import rng
 from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
@@ -246,13 +246,15 @@ class ContextParallelBase:
 
     def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
         fresh = parallelized(module) is None
+        plain = copying.note_plain(module) if fresh else {}
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
         if fresh:
             vars(module)[_ROLL], done.gate.announce = self.roll, self.roll.before_use
-            accept_whole_weights(module)
-            allow_saving(module, self.roll.before_use)
+            accept_whole_weights(module.modules())
+            allow_saving(module.modules(), self.roll.before_use)
             readings.note_job(module, self.mesh, self.roll)
             private.wrap_grad_norm(readings.grad_norm)
+            copying.allow_copies(plain, self.roll)
         self.share_random_stream()
         self._count_samples_once(module)
         chatty = self.group.ulysses_size * self.mesh.degrees.tensor

@@ -69,19 +69,23 @@ def shard(found: Copy, roll: Roll) -> None:
         owner, _, last = name.rpartition(".")
         like = found.original.get_buffer(name)
         setattr(found.copy.get_submodule(owner), last, like.to(buffer.dtype, copy=True))
-    accept_whole_weights(found.copy)
-    allow_saving(found.copy, roll.before_use)
-    gathering = _Gathering(roll)
-    for part in found.copy.modules():
+    equip(list(found.copy.modules()), Gathering(roll))
+
+
+def equip(parts: list[nn.Module], gathering: "Gathering") -> None:
+    """Let these parts of a copy be loaded, saved and called."""
+    accept_whole_weights(parts)
+    allow_saving(parts, gathering.roll.before_use)
+    for part in parts:
         part.register_forward_pre_hook(gathering.enter)
         part.register_forward_hook(gathering.leave, always_call=True)
 
 
-class _Gathering:
+class Gathering:
     """Hooks that keep the weights of the outermost part that is called whole, until it returns."""
 
     def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+        self.roll = roll
         self._outermost: nn.Module | None = None
         self._shards: list[tuple[dict[str, Any], str, Tensor]] = []
 
@@ -91,7 +95,7 @@ class _Gathering:
         self._outermost, tables = module, [tensor_tables(part)[0] for part in module.modules()]
         self._shards = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, DTensor)]
         if self._shards:
-            self._roll.before_use(f"a call of a copy of {type(module).__name__}")
+            self.roll.before_use(f"a call of a copy of {type(module).__name__}")
         for table, name, shard in self._shards:
             table[name] = whole(shard)
 

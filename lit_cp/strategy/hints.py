@@ -19,7 +19,7 @@ def add_hint(error: BaseException, options: Options, where: str, timeout_seconds
     elif isinstance(error, RuntimeError) and ("by peer" in text or "broken pipe" in text):
         error.add_note(f"lit_cp: another rank died while this one was {where}. Its own output gives the cause.")
     elif "does not support deepcopy" in text:
-        error.add_note("lit_cp: copy the module before it is sharded: in a callback's setup(), or in __init__.")
+        error.add_note("lit_cp: leave fully_shard to the strategy, or copy the module before you call it.")
     elif "mixed torch.tensor and dtensor" in text or "data is not allocated yet" in text:
         error.add_note(
             "lit_cp: parameters and gradients are DTensors, and x.full_tensor() on every rank gives a plain one. For "

@@ -16,7 +16,8 @@ class ShardedScaler:
     """Stands in for a GradScaler, which it shows one gradient for each optimizer: the norm of them all."""
 
     def __init__(self, scaler: Any, mesh: Mesh) -> None:
-        self._scaler, self._mesh = scaler._scaler if isinstance(scaler, ShardedScaler) else scaler, mesh
+        self._scaler: Any = vars(scaler)["_scaler"] if isinstance(scaler, ShardedScaler) else scaler
+        self._mesh = mesh
         self._stand_ins: dict[int, Any] = {}  # by the id of an optimizer's groups, which its wrappers share
 
     def __getattr__(self, name: str) -> Any:

@@ -1,6 +1,6 @@
 """Move between a whole tensor and its shards, on whichever mesh and device those are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
         )
 
 
-def accept_whole_weights(module: nn.Module) -> None:
-    """Let `load_state_dict`, of the module or of a part, take what one device saved."""
-    for owner in module.modules():
+def accept_whole_weights(parts: Iterable[nn.Module]) -> None:
+    """Let `load_state_dict` take what one device saved of these parts' own parameters."""
+    for owner in parts:
         if any(isinstance(parameter, DTensor) for parameter in owner.parameters(recurse=False)):
             owner.register_load_state_dict_pre_hook(_shard_own)
 

@@ -27,6 +27,9 @@ SIGNATURES = {
     ModelCheckpoint._save_last_checkpoint: "self trainer monitor_candidates",
     ModelParallelStrategy._configure_launcher: "self",
     ModelParallelStrategy._setup_distributed: "self",
+    private.accelerator_connector._AcceleratorConnector._check_and_init_precision: "self",
+    private.fabric_connector._Connector._check_and_init_precision: "self",
+    private.grads.grad_norm: "module norm_type group_separator",
     Precision._after_closure: "self model optimizer",
 }
 OVERRIDDEN = {
@@ -63,6 +66,10 @@ def test_what_is_read_or_set_exists():
         (run.fit_loop, f"{restart} _combined_loader _combined_loader_states_to_load _data_fetcher"),
         (run.fit_loop.epoch_loop, f"{restart} _batches_that_stepped _skip_next_val"),
         (run.fit_loop.epoch_loop.val_loop, restart),
+        (run.validate_loop, "_on_evaluation_epoch_start _on_evaluation_epoch_end"),
+        (run.predict_loop, "_on_predict_epoch_start _on_predict_epoch_end"),
+        (run._accelerator_connector, "_precision_flag"),
+        (L.Fabric(accelerator="cpu")._connector, "_precision_input"),
         (run.checkpoint_callback, "_last_global_step_saved"),
         (private.DataFetcher(), "done fetched length"),
         (private.SubprocessScriptLauncher(None, 1, 1), "procs"),

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+from dataclasses import replace
 from functools import partial
 
 import lightning as L
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 import lit_cp
+from lit_cp.models.batches import fingerprint
 from tests import ranks
 from tests.cli.commands import call
 from tests.training import Module, PoolEnvironment, samples, tiny, trainer, weights, with_lora
@@ -92,7 +94,10 @@ def script(folder, strategy, average, optimizer, lora, resume=None):
         num_sanity_val_steps=1,
         gradient_clip_val=1.0,
     )
-    run.fit(module, *(DataLoader(samples(n, 13), collate_fn=collate) for n in (3, 1)), ckpt_path=resume)
+    training, validation = (DataLoader(samples(n, 13), collate_fn=collate) for n in (3, 1))
+    if lora:  # so that the callback copies a module that is sharded already
+        run.validate(module, validation, verbose=False)
+    run.fit(module, training, validation, ckpt_path=resume)
     module.model.save_pretrained(folder / "model")
     return dict(weights(module))
 
@@ -138,7 +143,8 @@ def test_the_script_leaves_one_devices_weights_logs_and_files(tmp_path, size, st
 
     file = many / "last.ckpt"
     if file.is_dir():
-        assert call("export", "--lightning", file, file := tmp_path / "exported.ckpt")[1] == 0
+        file = tmp_path / "exported.ckpt"
+        assert call("export", "--lightning", many / "last.ckpt", file)[1] == 0
     close(tensors_in(file), tensors_in(one / "last.ckpt"))
     close(*(Script.load_from_checkpoint(x).state_dict() for x in (file, one / "last.ckpt")))
 
@@ -153,19 +159,21 @@ class OwnAverage(C.Callback):
         self.average, self.losses = copy.deepcopy(module.model), []
 
     def on_fit_start(self, run, module):
+        self.late = copy.deepcopy(module).model
         self.first = [parameter.detach().clone() for parameter in module.parameters()]
 
     @torch.no_grad()
     def on_train_batch_end(self, run, module, output, batch, index):
         for ours, theirs, first in zip(self.average.parameters(), module.parameters(), self.first):
             ours.lerp_((theirs + first) / 2, 0.5)
-        self.losses.append(self.average(**batch).loss)
+        self.losses.append(self.average(**batch).loss + self.late(**batch).logits.square().mean())
 
     def state_dict(self):
-        return {"average": self.average.state_dict(), "first": self.first}
+        return {"average": self.average.state_dict(), "first": self.first, "late": self.late.state_dict()}
 
     def load_state_dict(self, state):
         self.average.load_state_dict(state["average"])
+        self.late.load_state_dict(state["late"])
         self.first = state["first"]
 
 
@@ -174,6 +182,8 @@ def own_average(folder, strategy, steps, resume=None):
     run = make_trainer(strategy, callbacks=[average], max_steps=steps)
     run.fit(Module(), DataLoader(samples(3, 13)), ckpt_path=resume)
     run.save_checkpoint(folder / f"{steps}.ckpt")
+    average.late.save_pretrained(folder / "late")
+    close(transformers.AutoModelForCausalLM.from_pretrained(folder / "late").state_dict(), tiny().state_dict())
     return average.losses
 
 
@@ -253,6 +263,24 @@ def test_16_mixed_is_taken_as_an_argument(kind):
     strategy = lit_cp.ContextParallelStrategy() if kind is L.Trainer else lit_cp.FabricContextParallelStrategy()
     with pytest.warns(UserWarning, match="not supported on CPU"):  # as on one device
         kind(accelerator="cpu", devices=2, strategy=strategy, precision="16-mixed")
+
+
+def bf16_with_a_named_kernel():
+    module = Module(lambda: tiny(num_hidden_layers=1).bfloat16())
+    run = make_trainer({"kernel": "cpu"})
+    run.fit(module, DataLoader(samples(1, 13)))
+    run.strategy.options = replace(run.strategy.options, kernel="cudnn")  # which takes no fp32
+    return run.strategy.describe("32-true")
+
+
+def test_describing_a_run_refuses_no_kernel():
+    assert "attention kernel: cudnn" in ranks.run(1, bf16_with_a_named_kernel)[0]
+
+
+def test_a_batchs_checksum_ignores_its_layout():
+    ids = torch.arange(12).view(1, 12)
+    for view in (ids[:, 0], ids[0, 3], ids[:0, 0], ids.T, ids[:, ::5].expand(2, 3), torch.tensor([1j]).conj()):
+        assert fingerprint(view) == fingerprint(torch.tensor(view.tolist(), dtype=view.dtype))
 
 
 class Alone(Validated):

@@ -110,7 +110,7 @@ class Background:
         """`ranks` of this node each copy about as much."""
         tensors: dict[int, Tensor] = {}
         _collect(contents, tensors)
-        spare = {id(x): (self._spare.get(_kind(x)) or [None]).pop() for x in tensors.values()}
+        spare = {key: free.pop() if (free := self._spare.get(_kind(x))) else None for key, x in tensors.items()}
         needed = sum(local_part(x).nbytes for x in tensors.values() if spare[id(x)] is None)
         if needed * ranks > _USABLE * psutil.virtual_memory().available:
             raise MemoryError(f"its {needed / 1e9:.1f} GB do not fit in free host memory")

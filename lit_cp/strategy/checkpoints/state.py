@@ -134,7 +134,8 @@ def _load_shards(
 ) -> dict[str, Any]:
     groups, reader = rest.get("lit_cp", {}).get("param_groups", {}), Files(checkpoint.contents).reader()
     with failing_together(mesh.world, "making room for a checkpoint"):
-        index, state = reader.read_metadata(), {weights_key: get_model_state_dict(module)}
+        index = reader.read_metadata()
+        state: dict[str, Any] = {weights_key: get_model_state_dict(module)}
         shapes = {
             names[1]: getattr(index.state_dict_metadata[flat_name], "size", None)
             for flat_name, names in index.planner_data.items()

@@ -71,7 +71,8 @@ class TrainerCheckpoints:
 
     def _will_exist(self, exists: Callable[..., bool], filepath: PathOrUrl, trainer: Trainer) -> bool:
         """ModelCheckpoint numbers a name that is taken."""
-        coming = self._background and self._background.will_exist.get(Location.of(self.broadcast(filepath)))
+        assert self._background is not None
+        coming = self._background.will_exist.get(Location.of(self.broadcast(filepath)))
         return exists(filepath, trainer) if coming is None else coming
 
     def wait_for_checkpoints(self) -> None:
