@@ -28,6 +28,8 @@ class RunCheckpoint(ModelCheckpoint):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if not private.saved_this_step(self, trainer) and not trainer.fast_dev_run:
+            if isinstance(trainer.strategy, ContextParallelStrategy):
+                trainer.strategy.end_background()  # no training is left to go on, so this needs no copy
             private.save_last(self, trainer)
 
 
@@ -143,9 +145,11 @@ class FitCLI(LightningCLI):
             callbacks = [callback for callback in callbacks if not isinstance(callback, RunCheckpoint)]
         trainer = super()._instantiate_trainer(config, [Announcement(), *callbacks])
         strategy = trainer.strategy
-        is_plain = isinstance(strategy, ContextParallelStrategy) and type(strategy.checkpoint_io) is TorchCheckpointIO
-        if self.config.save_in_background and is_plain:
-            strategy.checkpoint_io = AsyncCheckpointIO()
+        if self.config.save_in_background and isinstance(strategy, ContextParallelStrategy):
+            if type(strategy.checkpoint_io) is TorchCheckpointIO:
+                strategy.checkpoint_io = AsyncCheckpointIO()
+            is_rare = self.config.checkpoint.train_time_interval is not None or not trainer.checkpoint_callbacks
+            strategy.reserves_for_saves = config["accelerator"] != "cpu" or not is_rare  # a CPU trains in that memory
         return trainer
 
 

@@ -113,6 +113,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             for optimizer in self.optimizers:
                 optimizers.prepare(optimizer)
             self._settings = settings.describe_run(trainer)
+            self._reserve_for_saves()
         self.setup_precision_plugin()
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
@@ -185,7 +186,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self._loop.note_final_position()
         self.roll.before("going on with training")  # as a rank with more batches does
         agree(self.mesh.world, {"the operation": "the end of training"}, _SAME_LENGTH)
-        self.wait_for_checkpoints()
+        self.end_background()
 
     def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.roll.before("starting a step")

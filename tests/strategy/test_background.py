@@ -49,7 +49,7 @@ class SlowDisk(L.Callback):
 def check_same_files(folder):
     def keep(name):
         """The first has one name for all its files, so Lightning numbers them."""
-        return [ModelCheckpoint(folder / name, "same", every_n_train_steps=1, save_top_k=-1, save_last=True)]
+        return [ModelCheckpoint(folder / name, "same", "step", every_n_train_steps=1, save_top_k=-1, save_last=True)]
 
     train(folder, callbacks=keep("blocking"), max_steps=3)
     with mock.patch.object(writing, "write", (disk := SlowDisk(folder / "background")).slowly):

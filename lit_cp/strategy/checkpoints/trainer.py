@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_cp.comm.agreement import failing_together
@@ -44,6 +44,7 @@ class TrainerCheckpoints:
     _until_done: ExitStack
     _save_distributed_checkpoint: bool
 
+    reserves_for_saves = True  # host memory for background saves, as a fit starts and not at its first save
     _held: tuple[Location, ...] = ()
     _settings: dict[str, Any] | None = None  # of the latest fit
     _background: Background | None = None  # during a fit with AsyncCheckpointIO
@@ -64,15 +65,26 @@ class TrainerCheckpoints:
             rank_zero_warn("Training waits for each checkpoint, so that last.ckpt never links to an unfinished one.")
         elif in_background:
             self._background = Background(self.mesh, self.timeout)
-            self._until_done.push(self._end_background)
+            self._until_done.push(lambda kind, error, traceback: self.end_background(error))
             for callback in callbacks:
                 vars(callback)["file_exists"] = partial(self._will_exist, callback.file_exists)
                 self._until_done.callback(vars(callback).pop, "file_exists")
 
+    def _reserve_for_saves(self) -> None:
+        """For the weights, and for the moments that each optimizer's settings lead one to expect."""
+        if self._background is None or not (self.reserves_for_saves and self._save_distributed_checkpoint):
+            return
+        like = list(self.model.state_dict().values())
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            moments = 2 if "betas" in group else int(bool(group.get("momentum")))
+            like += [parameter.detach() for parameter in group["params"] if parameter.requires_grad] * moments
+        self._background.reserve([x for x in like if isinstance(x, Tensor)])
+
     def _will_exist(self, exists: Callable[..., bool], filepath: PathOrUrl, trainer: Trainer) -> bool:
         """ModelCheckpoint numbers a name that is taken."""
-        assert self._background is not None
-        coming = self._background.will_exist.get(Location.of(self.broadcast(filepath)))
+        coming = ({} if self._background is None else self._background.will_exist).get(
+            Location.of(self.broadcast(filepath))
+        )
         return exists(filepath, trainer) if coming is None else coming
 
     def wait_for_checkpoints(self) -> None:
@@ -80,10 +92,11 @@ class TrainerCheckpoints:
         if self._background is not None:
             self._background.wait()
 
-    def _end_background(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A save that was begun before an error still holds good weights."""
+    def end_background(self, error: BaseException | None = None) -> None:
+        """Later saves block. One that was begun before an `error` is finished, since it holds good weights."""
         background, self._background = self._background, None
-        assert background is not None
+        if background is None:
+            return
         try:
             background.close(at_once=isinstance(error, KeyboardInterrupt))
         except Exception as failure:
@@ -111,7 +124,7 @@ class TrainerCheckpoints:
         self.roll.before_use("save_checkpoint()")
         self.sharded.gate.reshard()
         if self._save_distributed_checkpoint:
-            return get_model_state_dict(self.model)
+            return {settings.uncompiled_name(name): x for name, x in self.model.state_dict().items()}
         return super().lightning_module_state_dict()  # type: ignore[misc]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
