@@ -49,6 +49,11 @@ class StepMeter:
         if isinstance(trainer.strategy, ContextParallelStrategy):
             rate = trainer.world_size * peak_flops(module.device, "16" in trainer.precision)
             metrics |= {"grad_norm": float(trainer.strategy.step.norm), "mfu": flops / seconds / rate}
+            if len(load := trainer.strategy.expert_load()):
+                metrics |= {
+                    "expert_load": float(load.max()) * load.shape[1],
+                    "idle_experts": float((load == 0).float().mean()),
+                }
         module.log_dict(metrics, logger=False, prog_bar=True, on_step=True, on_epoch=False)
         if module.global_step % max(trainer.log_every_n_steps, 1) == 0:
             metrics |= {"lr": optimizer.param_groups[0]["lr"], "epoch": module.current_epoch}
