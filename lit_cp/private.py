@@ -210,3 +210,27 @@ def compile_settings() -> Iterator[None]:
         ):
             stack.enter_context(config.patch(settings))  # type: ignore[attr-defined]
         yield
+
+
+# Tensor subclasses
+
+TENSOR_RECORDS = (Tensor._version, Tensor._base, Tensor._backward_hooks, Tensor._is_view)  # what autograd notes on one
+
+
+def without_subclasses() -> AbstractContextManager[Any]:
+    """Inside, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """`module(...)` becomes `wrapper(call, ...)`, where `call` runs the hooks too."""
+    call = module._call_impl
+    vars(module)["_call_impl"] = lambda *args, **kwargs: wrapper(call, *args, **kwargs)
+
+
+def diffusers_plan(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_cp_plan") or getattr(type(module), "_cp_plan", None) or {}
