@@ -226,10 +226,9 @@ def is_view(x: Tensor) -> bool:
     return x._is_view()
 
 
-def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """`module(...)` becomes `wrapper(call, ...)`, where `call` runs the hooks too."""
-    call = module._call_impl
-    vars(module)["_call_impl"] = lambda *args, **kwargs: wrapper(call, *args, **kwargs)
+def in_autograd_function() -> bool:
+    """In the forward of a custom Function. Inference mode looks the same."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def diffusers_plan(module: nn.Module) -> dict[str, Any]:

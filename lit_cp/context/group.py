@@ -41,6 +41,8 @@ class ContextParallelGroup:
         ulysses_size: under "auto", what one causal document would get. A layout has its own.
     """
 
+    has_layouts = False  # whether `layout` has been called
+
     def __init__(
         self,
         process_group: dist.ProcessGroup | None = None,
@@ -115,6 +117,7 @@ class ContextParallelGroup:
         """
         bounds, mask = checked_mask(seq_len, bool(causal), cu_seqlens, chunk, bidirectional, window)
         ulysses_size = self.expected.cheapest(self.size, self.ulysses_sizes, mask)
+        self.has_layouts = True
         return Layout(self, bounds, bool(causal), mask=mask, ulysses_size=ulysses_size)
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.fsdp import shard_parameters
 from lit_cp.transforms.fusion import Fusion
 from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.layers import Setting, run_layers
+from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.mesh import Mesh
 from lit_cp.transforms.modules import hf_models, wrap_forward
 from lit_cp.transforms.options import Options
@@ -132,7 +132,7 @@ def _wrap(
             if compiler is not None and anatomy is not rest:  # sharding a batch cannot be traced, but its layers can
                 layer.forward = compiler(layer.forward)
         if anatomy is rest:
-            run_layers(rest, own)
+            plain.shard_plain(rest, models, mesh, gate, own, own_stream)
         else:
             from lit_cp.models.hf.shard import shard_model
 

@@ -32,6 +32,7 @@ class Gate:
     def __init__(self) -> None:
         self.root: Any = None  # until the module is sharded, code simply runs
         self.updates = 0  # optimizer steps so far
+        self.after_first_update: list[Callable[[], None]] = []
         self._open = self._holding = False
         self._written: Tensor | None = None  # by the last training step
 
@@ -132,6 +133,8 @@ class Gate:
         self.updates += 1
         self.reshard()
         self._refuse_writes()
+        while self.after_first_update:
+            self.after_first_update.pop()()
 
     def reshard(self) -> None:
         """Gathered copies go stale at the next update, and an optimizer built on them would train nothing."""

@@ -42,11 +42,15 @@ def wrapped(wrappers: Wrappers) -> Iterator[None]:
                 vars(module)["forward"] = forward
 
 
+def is_foreign(hook: object) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "lit_cp."))
+
+
 def _foreign_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
     """The hooks on the module's parts, but for those of tensor parallelism and FSDP."""
     for table in (table for part in module.modules() if part is not module for table in hook_tables(part)):
         for key, hook in table.items():
-            if not (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "lit_cp.")):
+            if is_foreign(hook):
                 yield table, key
 
 

@@ -86,11 +86,15 @@ def rehearsing(
         buffer.data.copy_(before)
 
 
-def difference(plain: Callable[..., Any], fast: Callable[..., Any], call: Call) -> str | None:
+def difference(
+    plain: Callable[..., Any], fast: Callable[..., Any], call: Call, *, mean: Callable[[Tensor], Tensor] | None = None
+) -> str | None:
     """How the outputs or gradients of `fast` differ from `plain`'s by more than rounding explains, if they do.
 
     What rounding explains is measured, by running `plain` again on inputs that are off by a rounding error. No fixed
     limit would do: in bf16, sharp attention magnifies such an error many times.
+
+    If `fast` is shared by several ranks, `mean` averages its results over them.
     """
     device = call.hidden.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else call.hidden.dtype
@@ -100,6 +104,8 @@ def difference(plain: Callable[..., Any], fast: Callable[..., Any], call: Call) 
         return (x.detach() * (1 + eps * _noise(x))).requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
     expected, found = _results(plain, call), _results(fast, call)
+    if mean is not None:
+        found = {name: mean(found.get(name, torch.zeros_like(value))) for name, value in expected.items()}
     jittered = _results(plain, call.changed(rounded))
     for name, value in expected.items():
         if not value.isfinite().all():

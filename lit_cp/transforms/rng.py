@@ -9,7 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lit_cp.private import saved_tensor_hooks
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -51,6 +55,29 @@ def on_own_stream(shard: int, device: torch.device, fn: Callable[..., Any], *arg
     if drew:
         _draw()
     return result
+
+
+class OwnDropout(TorchFunctionMode):
+    """Inside, functional dropout goes through `own_stream`. Other draws, such as stochastic depth's, stay shared.
+
+    So does dropout under a checkpoint that is opened inside: its recomputation would not come through here.
+    """
+
+    def __init__(self, own_stream: Callable[..., Any]) -> None:
+        super().__init__()
+        self._own_stream, self._outside = own_stream, _recording()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DROPOUTS and not torch.compiler.is_compiling() and _recording() == self._outside:
+            return self._own_stream(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+_DROPOUTS = (F.dropout, F.alpha_dropout, torch.dropout, torch.dropout_)
+
+
+def _recording() -> tuple[object, ...]:
+    return torch.is_grad_enabled(), saved_tensor_hooks()
 
 
 def _draw() -> int:

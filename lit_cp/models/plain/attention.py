@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_cp import private
+from lit_cp.models.plain.advice import DENSE_MASK, OTHER_KEYS
 from lit_cp.models.plain.masks import Sight, read
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.rules import broadcast_part, elementwise
@@ -28,9 +29,6 @@ from lit_cp.models.plain.sharded import (
     whole,
 )
 from lit_cp.plan.mask import Mask
-
-DENSE_MASK = "its attention mask is not made of causal order, windows, documents and padding"
-OTHER_KEYS = "its attention's keys are not the same tokens as its queries"
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
@@ -53,7 +51,8 @@ def _attend(
     share = place.share
     if place.dim != ndim - 2 or not place.is_flat:
         return NotImplemented
-    share.witness("attention", causal or any(shape_of(mask)[-2:-1] > (1,) for mask in masks))
+    if place.tokens == share.length and (causal or isinstance(k, Sharded)):
+        share.witness("attention", causal or any(shape_of(mask)[-2:-1] > (1,) for mask in masks))
     cause = OTHER_KEYS if isinstance(k, Sharded) or isinstance(v, Sharded) else None
     if (cause or causal) and _is_self_attention(q, k, v):
         masks = [whole(mask) for mask in masks]
@@ -95,7 +94,7 @@ def _is_self_attention(q: Sharded, k: Tensor, v: Tensor) -> bool:
 
 def _recognise(share: Share, masks: list[Tensor], causal: bool, ndim: int) -> list[tuple[Mask, Tensor | None]] | None:
     """For each row of the batch, or one for all: its mask, and which of this rank's queries see no key."""
-    if not masks:
+    if not masks and (share.order is None or not causal):
         return [(Mask.of((0, share.length), causal), None)]
     readings = [[Sight.causal(share.length)]] if causal else []
     for mask in masks:
@@ -109,7 +108,8 @@ def _recognise(share: Share, masks: list[Tensor], causal: bool, ndim: int) -> li
     rows = []
     for row in range(max(map(len, readings))):
         sight = reduce(operator.and_, (reading[row % len(reading)] for reading in readings))
-        if (found := sight.mask()) is None:
+        in_ring = sight if share.order is None else sight.reordered(share.order.numpy())
+        if in_ring is None or (found := in_ring.mask()) is None:
             return None
         blind = torch.from_numpy(sight.counts == 0)
         rows.append((found, blind[share.positions] if blind.any() else None))

@@ -29,6 +29,13 @@ class Sight:
         first, stop = np.maximum(self.first, other.first), np.minimum(self.stop, other.stop)
         return Sight(first, stop, self.present & other.present, self.is_finite or other.is_finite)
 
+    def reordered(self, order: np.ndarray) -> "Sight | None":
+        """For the tokens in another order. None unless all queries see the same keys."""
+        if np.ptp(self.first) or np.ptp(self.stop):
+            return None
+        present = self.present[order] & (self.first <= order) & (order < self.stop)
+        return Sight(np.zeros_like(order), np.full_like(order, len(order)), present, self.is_finite)
+
     @property
     def counts(self) -> np.ndarray:
         before = np.concatenate([[0], self.present.cumsum()])

@@ -1,16 +1,16 @@
 """Which tokens of a pass this rank holds, and where they lie in a tensor."""
 
-import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_cp.context.attention import attention
-from lit_cp.context.layout import Layout, table_of
+from lit_cp.context.layout import Layout
+from lit_cp.models.plain.plan import Style
 from lit_cp.plan.mask import Mask
 
 
@@ -20,11 +20,17 @@ class Share:
     Attributes:
         positions: of this rank's tokens, ascending, on the CPU.
         key: equal for shares of the same tokens.
+        order: the token at each position of the ring's sequence, if that is not the model's order.
+        styles: the parts of blocks that are given plain tensors in this pass.
+        block: the one that is running.
         hook: what a user's hook that is running has asked for so far.
     """
 
     def __init__(self, length: int, positions: Tensor, key: Hashable) -> None:
         self.length, self.positions, self.key = length, positions, key
+        self.order: Tensor | None = None
+        self.styles: dict[nn.Module, Style] = {}
+        self.block: nn.Module | None = None
         self.hook: Literal["nothing", "sizes"] | None = None
         self.masks = WeakIdKeyDictionary()  # what has been read from each, since layers mostly share one
         self._rows: dict[tuple[int, int], range] = {}
@@ -58,32 +64,48 @@ class Share:
     def report(self, cause: str) -> None:
         """Something is about to run on gathered tokens."""
 
-    def witness(self, event: str, subject: object = None) -> None:
+    def witness(self, event: str, subject: Any = None) -> None:
         """For the probe."""
 
 
 class RankShare(Share):
-    """The share that a layout gives this rank."""
+    """The share that a layout gives this rank. With `lengths`, it takes evenly from runs of those lengths instead."""
 
-    def __init__(self, layout: Layout, own_stream: Callable[..., Any], report: Callable[[str], None]) -> None:
-        super().__init__(layout.seq_len, layout.positions, (layout.mask, layout.ulysses_size))
-        self._layout, self._own_stream, self._report = layout, own_stream, report
+    def __init__(
+        self,
+        layout: Layout,
+        own_stream: Callable[..., Any],
+        report: Callable[[nn.Module, str], None] = lambda block, cause: None,
+        lengths: Sequence[int] = (),
+    ) -> None:
+        order = _evenly(lengths, layout) if len(lengths) > 1 else None
+        positions = layout.positions if order is None else order[layout.positions]
+        super().__init__(layout.seq_len, positions, (layout.mask, layout.ulysses_size, *lengths))
+        self.layout, self.order, self._own_stream, self._report = layout, order, own_stream, report
         self._under = {layout.mask: layout}
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
-        return self._layout.gather(x, dim)
+        whole = self.layout.gather(x, dim)
+        return whole if self.order is None else whole.index_select(dim, self.order.argsort().to(x.device))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None, dropout_p: float) -> Tensor:
-        if mask not in self._under:  # the tokens stay where they are, whatever the mask
-            layout = self._under[mask] = copy.copy(self._layout)
-            layout.mask, layout.mask_table = mask, table_of(mask)
+        if mask not in self._under:
+            self._under[mask] = self.layout.masked(mask)
         return attention(q, k, v, self._under[mask], scale=scale, dropout_p=dropout_p)
 
     def draw(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._own_stream(fn, *args, **kwargs)
 
     def report(self, cause: str) -> None:
-        self._report(cause)
+        if self.block is not None:
+            self._report(self.block, cause)
+
+
+def _evenly(lengths: Sequence[int], layout: Layout) -> Tensor:
+    """The token for each of the layout's positions, so that every rank holds about as much of each run."""
+    progress = torch.cat([(torch.arange(length, device="cpu").double() + 0.5) / length for length in lengths])
+    by_rank = torch.cat([part.sort().values for part in progress.argsort(stable=True).split(layout.sizes)])
+    return layout.to_sequence_order(by_rank, 0)
 
 
 @dataclass(frozen=True)
@@ -135,6 +157,7 @@ class Place:
 
     def gather(self, local: Tensor) -> Tensor:
         share, rows, dim = self.share, self.rows, self.dim + 1
+        share.hook = None
         if self.is_flat and self.tokens == share.length:
             return share.gather(local, self.dim)
         x = local.unflatten(self.dim, (self.outer, len(rows), self.inner))

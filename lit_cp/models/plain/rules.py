@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_cp.models.plain.advice import OWN_PRODUCT
 from lit_cp.models.plain.place import Place
 from lit_cp.models.plain.sharded import (
     RULES,
@@ -136,7 +137,7 @@ def _reshape(op: Op) -> Any:
 
 def _permute(op: Op) -> Any:
     x = op.first
-    labelled = torch.empty_strided(x.extent, range(1, len(x.extent) + 1), device="meta")  # a stride names each axis
+    labelled = torch.empty_strided(x.extent, [*range(1, len(x.extent) + 1)], device="meta")  # a stride names each axis
     return sharded(op.on(local), x.place.at(op.on(lambda _: labelled).stride().index(x.place.dim + 1)))
 
 
@@ -155,7 +156,9 @@ def _expand(op: Op) -> Any:
 def _indexed(x: Tensor, index: Any) -> Tensor | None:
     """A view of `x`, if the index is basic and takes a run of its tokens."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not isinstance(x, Sharded) or not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+    if not isinstance(x, Sharded) or not all(
+        item is None or item is ... or type(item) in (int, slice) for item in items
+    ):
         return None
     rest = [slice(None)] * (len(x.extent) - sum(type(item) in (int, slice) for item in items))
     at = items.index(...) if ... in items else len(items)
@@ -210,8 +213,8 @@ def _contract(operands: list[Tensor], axes: list[str], result: str, run: Callabl
         if part is None:
             return NotImplemented
         if isinstance(part, Sharded):
-            place.share.witness("attention", True)
-            place.share.report("it multiplies tokens by tokens itself, where F.scaled_dot_product_attention would")
+            place.share.witness("attention" if place.tokens == place.share.length else "shard", True)
+            place.share.report(OWN_PRODUCT)
         parts.append(whole(part))
     return sharded(run(*parts), place.at(result.index(name)))
 
@@ -236,8 +239,7 @@ def _einsum(op: Op) -> Any:
 
 def _raw(op: Op) -> Any:
     raise CannotFollowError(
-        f"`{op.name}` uses a tensor's memory or changes its shape in place, which lit_cp cannot follow. In cp_plan, "
-        "mark the module that calls it 'local' if it treats each token alone, or else 'whole'."
+        f"`{op.name}` uses a tensor's memory or changes its shape in place, which lit_cp cannot follow"
     )
 
 

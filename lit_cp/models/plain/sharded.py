@@ -50,7 +50,8 @@ class StandIn(Tensor):
         for share in {x.place.share for x in op.stand_ins}:
             if share.hook == "sizes":
                 raise HookComputes
-            share.hook = None
+            if share.hook is not None and op.written is not None:  # it must not be started again
+                share.hook = None
             share.witness("operation", op)
         rule = RULES.get(op.key) if all(isinstance(x, Sharded) for x in op.stand_ins) else None
         result = NotImplemented if rule is None or "out" in op.kwargs else rule(op)
@@ -188,7 +189,6 @@ def gathered(op: Op, cause: str | None) -> Any:
 
 def _measure(op: Op) -> Any:
     x = op.first
-    x.place.share.witness("length")
     if x.place.share.hook is not None and isinstance(x, Sharded):
         x.place.share.hook = "sizes"
         return op.on(local)

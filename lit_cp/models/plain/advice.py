@@ -1,0 +1,53 @@
+"""What users are told when a plain model, or a part of one, is not sharded."""
+
+from torch import nn
+
+DENSE_MASK = "its attention mask is not made of causal order, windows, documents and padding"
+OTHER_KEYS = "its attention's keys are not the same tokens as its queries"
+OWN_PRODUCT = "it multiplies tokens by tokens itself"
+NO_TOKENS = "lit_cp finds no self-attention along any axis of its arguments"
+INNER_UNITS = "configure_model has called fully_shard on parts of it"
+DIFFERENT = "different inputs"
+COMPILED = (
+    "torch.compile does not reach into blocks whose tokens lit_cp shards, and each of them now gathers its result. "
+    "Leave the model uncompiled, or compile only what lies outside its blocks."
+)
+
+_FIXES = {
+    DENSE_MASK: "Pass is_causal=True or a mask of those kinds, without a bias, to keep the keys sharded too.",
+    OTHER_KEYS: "If several arguments form one sequence, list them in order in cp_plan: {'blocks.*': {'a': 1, 'b': 1}}.",
+    OWN_PRODUCT: "Call F.scaled_dot_product_attention, to keep the keys sharded too.",
+    NO_TOKENS: "Name the token axis in cp_plan, as in {'blocks.*': {'x': 1}}, or mark the block 'whole' there.",
+    INNER_UNITS: "Call fully_shard on whole blocks, or leave that to the strategy.",
+}
+_OTHER_FIX = (
+    "In cp_plan, mark the module 'local' if it treats each token alone, or 'whole' to accept this; or write the block "
+    "with lit_cp.attention, lit_cp.halo or lit_cp.chain_states."
+)
+
+
+def gathered(name: str, part: nn.Module, cause: str, is_block: bool) -> str:
+    what = f"Part of {_title(name, part)} runs on the gathered sequence"
+    if is_block:
+        what = f"{_title(name, part)} is not sharded, and context ranks repeat each other's work in it"
+    return f"{what}, since {cause}. That is exact, but costs time and memory. {_FIXES.get(cause, _OTHER_FIX)}"
+
+
+def _title(name: str, part: nn.Module) -> str:
+    return f"{name} ({type(part).__name__.removeprefix('FSDP')})"
+
+
+def different_inputs(name: str, block: nn.Module) -> str:
+    return (
+        f"The context ranks give {_title(name, block)} different inputs, so lit_cp does not shard its "
+        "tokens. That is right if you have shared the work out yourself. Otherwise give them the same batch, and draw "
+        "noise from torch's generator or seed the others, as seed_everything does."
+    )
+
+
+def idle(ranks: int) -> str:
+    return (
+        f"NOTHING IS SHARDED: all {ranks} context ranks ran the whole sequence in this step, and only repeated each "
+        "other's work. Keep the model's blocks in an nn.ModuleList, or name them in cp_plan, as in "
+        "{'blocks.*': {'x': 1}}. To use the ranks for different batches, set context_parallel_size=1."
+    )
