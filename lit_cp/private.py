@@ -6,6 +6,7 @@ The aten attention operators are the exception: each lives in its kernel's file.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -45,6 +46,20 @@ def wait_for(x: Tensor) -> None:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pack and unpack hooks that are in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[int]:
+    """Yields how many pairs were in force."""
+    removed = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        removed.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield len(removed)
+    finally:
+        for hooks in reversed(removed):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def without_storage(shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None) -> Tensor:
@@ -222,13 +237,18 @@ def without_subclasses() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def is_view(x: Tensor) -> bool:
-    return x._is_view()
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """`module(...)` becomes `wrapper(call, ...)`, where `call` runs the hooks too."""
+    vars(module)["_call_impl"] = partial(wrapper, module._call_impl)
 
 
 def in_autograd_function() -> bool:
     """In the forward of a custom Function. Inference mode looks the same."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def outside_autograd_functions() -> AbstractContextManager[Any]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def diffusers_plan(module: nn.Module) -> dict[str, Any]:

@@ -41,6 +41,39 @@ def test_tensors():
     assert nested == {"a": [{"b": 1}]}
 
 
+def test_saved_tensor_hooks_can_be_lifted_and_a_custom_function_is_noticed():
+    with torch.autograd.graph.saved_tensors_hooks(print, repr), torch.autograd.graph.saved_tensors_hooks(str, id):
+        with private.without_saved_tensor_hooks() as count:
+            assert count == 2 and private.saved_tensor_hooks() is None
+        assert private.saved_tensor_hooks() == (str, id)
+
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert private.in_autograd_function()
+            with private.outside_autograd_functions():
+                assert not private.in_autograd_function()
+            return x
+
+    with torch.no_grad():
+        assert not private.in_autograd_function()
+    Asks.apply(torch.ones(1))
+
+
+def test_subclasses_can_be_bypassed_and_a_call_wrapped_with_its_hooks():
+    class Refuses(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    with private.without_subclasses():
+        assert torch.ones(2).as_subclass(Refuses).shape == (2,) and all(private.TENSOR_RECORDS)
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, args, out: out + 1)
+    private.wrap_call(module, lambda call, x: 10 * call(x))
+    assert module(1) == 20
+
+
 def test_modules():
     module = nn.Sequential(nn.BatchNorm1d(2))
     for register in ("forward_pre", "forward", "full_backward_pre", "full_backward"):

@@ -6,8 +6,19 @@ DENSE_MASK = "its attention mask is not made of causal order, windows, documents
 OTHER_KEYS = "its attention's keys are not the same tokens as its queries"
 OWN_PRODUCT = "it multiplies tokens by tokens itself"
 NO_TOKENS = "lit_cp finds no self-attention along any axis of its arguments"
+NO_TENSOR = "none of its arguments is a plain tensor of hidden states"
+NESTED = "it is given a nested tensor"
 INNER_UNITS = "configure_model has called fully_shard on parts of it"
+INNER_CHECKPOINT = "it opens a checkpoint of its own inside another"
+OFFLOADED = (
+    "Saved-tensor hooks around your own checkpoints make each sharded block gather its result, which costs time and "
+    "memory. Use the strategy's activation_checkpointing and activation_offload instead."
+)
 DIFFERENT = "different inputs"
+LEFT_OVER = (
+    "This tensor is left from lit_cp's trial run of a block, whose code keeps tensors where lit_cp could not remove "
+    "them. Keep them in an attribute of the module, or return them; or mark the block 'whole' in cp_plan."
+)
 COMPILED = (
     "torch.compile does not reach into blocks whose tokens lit_cp shards, and each of them now gathers its result. "
     "Leave the model uncompiled, or compile only what lies outside its blocks."
@@ -15,9 +26,12 @@ COMPILED = (
 
 _FIXES = {
     DENSE_MASK: "Pass is_causal=True or a mask of those kinds, without a bias, to keep the keys sharded too.",
-    OTHER_KEYS: "If several arguments form one sequence, list them in order in cp_plan: {'blocks.*': {'a': 1, 'b': 1}}.",
+    OTHER_KEYS: "If two arguments form one sequence, list them in order in cp_plan: {'blocks.*': {'a': 1, 'b': 1}}.",
     OWN_PRODUCT: "Call F.scaled_dot_product_attention, to keep the keys sharded too.",
     NO_TOKENS: "Name the token axis in cp_plan, as in {'blocks.*': {'x': 1}}, or mark the block 'whole' there.",
+    INNER_CHECKPOINT: "Turn off either its own checkpoint or the one around the block.",
+    NO_TENSOR: "Pass them as an argument, and not in a list or dict; or name the blocks inside it in cp_plan.",
+    NESTED: "Pass a padded tensor and a mask; for nn.TransformerEncoder, set enable_nested_tensor=False.",
     INNER_UNITS: "Call fully_shard on whole blocks, or leave that to the strategy.",
 }
 _OTHER_FIX = (

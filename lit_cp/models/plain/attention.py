@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
@@ -38,6 +38,7 @@ def _sdpa(op: Op) -> Any:
     if not isinstance(q, Sharded) or type(mask) not in (Tensor, Sharded, torch.nn.Parameter, type(None)):
         return NotImplemented
     if q.place.dim < len(q.extent) - 2:  # attention along another axis, for each token alone
+        q.place.share.witness("attention across")
         return NotImplemented if op.kwargs.get("enable_gqa") else q.place.share.draw(elementwise, op)
     options = op.argument(4, "dropout_p", 0.0), op.argument(5, "is_causal", False), op.kwargs.get("scale")
     return _attend(q, k, v, [] if mask is None else [mask], *options, op.kwargs.get("enable_gqa", False))
@@ -67,10 +68,18 @@ def _attend(
     if causal:
         keys = torch.arange(shape_of(k)[-2], device=q.device)
         mine.append(share.index(place.start, place.stop, q.device)[:, None] >= keys)
-    mask = mine[0] if len(mine) == 1 else sum(_additive(x, q.dtype) for x in mine) if mine else None
+    if len(mine) > 1:
+        mine = [reduce(operator.add, (_additive(x, q.dtype) for x in mine))]
+    mask = mine[0] if mine else None
     attend = partial(F.scaled_dot_product_attention, local(q), whole(k), whole(v), mask, p, scale=scale, enable_gqa=gqa)
-    out = share.draw(attend) if p else attend()
+    out = share.draw(_drawing, attend) if p else attend()
     return sharded(out, place.at(out.ndim - 2))
+
+
+def _drawing(attend: Callable[[], Tensor]) -> Tensor:
+    """Draws even on a rank without queries, so that the shared stream moves on alike everywhere."""
+    torch.rand((), device="cpu")
+    return attend()
 
 
 def _rows(mask: Tensor, place: Place, ndim: int) -> Tensor:

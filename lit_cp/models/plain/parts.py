@@ -1,16 +1,32 @@
 """Parts of a block that run on plain tensors: this rank's tokens, or the gathered sequence."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lit_cp import private
 from lit_cp.models.plain.calls import mapped, tensors
 from lit_cp.models.plain.place import Place
-from lit_cp.models.plain.sharded import CannotFollowError, Sharded, all_whole, local, sharded, stand_ins
+from lit_cp.models.plain.sharded import CannotFollowError, Sharded, all_whole, local, resharded, sharded, stand_ins
+from lit_cp.transforms.modules import is_foreign, wrap_forward
 from lit_cp.transforms.rehearsal import Call
+
+
+def wrap_part(module: nn.Module) -> None:
+    """torch's ParallelStyles work in hooks, which must be given plain tensors too."""
+    if holds_slices(module) and any(not is_foreign(hook) for hook in private.hook_tables(module)[0].values()):
+        private.wrap_call(module, partial(run_part, module))
+    else:
+        wrap_forward(module, partial(run_part, module))
+
+
+def holds_slices(module: nn.Module) -> bool:
+    """Whether tensor parallelism has made this projection talk to other ranks. It treats each token alone."""
+    return isinstance(module, nn.Linear) and isinstance(module.weight, DTensor)
 
 
 def run_part(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -19,7 +35,8 @@ def run_part(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
         return forward(*args, **kwargs)
     share, call = held[0].place.share, Call(module, args, kwargs)
     if share.styles.get(module) == "whole":
-        return gathered_call(call).to(forward)
+        out = gathered_call(call).to(forward)
+        return resharded(out, held[0]) if isinstance(held[0], Sharded) else out
     if share.styles.get(module) == "local" and (place := common_place(call)) is not None:
         return run_locally(forward, call, place)
     return forward(*args, **kwargs)
@@ -50,11 +67,14 @@ def run_locally(forward: Callable[..., Any], call: Call, place: Place) -> Any:
         return torch.cat([local(x), local(x).new_zeros(shape)], place.dim) if padded else local(x)
 
     def returned(x: Tensor) -> Tensor:
+        if isinstance(x, DTensor):
+            raise CannotFollowError("a ParallelStyle returns a DTensor")
         if x.ndim <= place.dim or x.shape[place.dim] != size:
             raise CannotFollowError(
                 f"{type(call.module).__name__} is 'local' in cp_plan, but returns the shape {list(x.shape)} for {size} "
                 f"tokens along dim {place.dim}. All that it returns must run along its tokens."
             )
+        x = x if type(x) is Tensor else x.clone()  # such as the result of a collective in flight
         return sharded(x.narrow(place.dim, 0, 0) if padded else x.as_subclass(Tensor), place)
 
     mine = mapped(call, given)

@@ -23,6 +23,7 @@ class Share:
         order: the token at each position of the ring's sequence, if that is not the model's order.
         styles: the parts of blocks that are given plain tensors in this pass.
         block: the one that is running.
+        is_over: it belonged to a trial, which has ended.
         hook: what a user's hook that is running has asked for so far.
     """
 
@@ -31,6 +32,7 @@ class Share:
         self.order: Tensor | None = None
         self.styles: dict[nn.Module, Style] = {}
         self.block: nn.Module | None = None
+        self.is_over = False
         self.hook: Literal["nothing", "sizes"] | None = None
         self.masks = WeakIdKeyDictionary()  # what has been read from each, since layers mostly share one
         self._rows: dict[tuple[int, int], range] = {}

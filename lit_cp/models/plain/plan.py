@@ -108,10 +108,9 @@ def _stacks(module: nn.Module, names: Container[nn.Module]) -> Iterator[list[nn.
         for child in children:
             alike[type(child)].append(child)
         for child in children:
-            inner = list(_stacks(child, names))
             is_repeated = len(alike[type(child)]) > 1 and _has_parts(child) and not isinstance(child, nn.Sequential)
-            is_block = isinstance(child, _ATTENDING) or (is_repeated and all(len(stack) == 1 for stack in inner))
-            yield from [[child]] if is_block else inner
+            is_block = isinstance(child, _ATTENDING) or (is_repeated and not any(map(is_stack, child.modules())))
+            yield from [[child]] if is_block else _stacks(child, names)
 
 
 def _is_row(module: nn.Module) -> bool:

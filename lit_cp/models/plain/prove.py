@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lit_cp import private
 from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
@@ -60,13 +61,13 @@ def disproof(
         given = change(Call(call.module, args, kwargs))
         snapshot = Snapshot(given)
         try:
-            with WithoutChance():
+            with private.without_saved_tensor_hooks():  # under them, a checkpoint would forget where tokens lie
                 return all_whole(given.to(forward))
         finally:
             snapshot.restore()
 
     whole = partial(run, lambda given: given)
-    with trying(call), sdpa_kernel(SDPBackend.MATH):
+    with trying(call), sdpa_kernel(SDPBackend.MATH), WithoutChance():
         for short, runs in _probes(call, places, group.size, may_cut):
             if any(together(_raised(partial(short.copy().to, whole)))):
                 continue
@@ -75,11 +76,13 @@ def disproof(
             share.styles = styles
             at = {n: replace(p, share=share, start=runs[n][0], stop=runs[n][1]) for n, p in places.items()}
             in_shares = partial(run, partial(mapped, change=partial(_split, at)))
-            short = short.changed(partial(_alike, mean))
+            short = short.changed(partial(_first_ranks, group))
             try:
                 return difference(whole, in_shares, short, mean=mean)
             except Exception as error:
                 return f"it raised {brief(error)}"
+            finally:
+                share.is_over = True
     return None
 
 
@@ -87,11 +90,11 @@ def _split(places: Places, number: int, x: Tensor) -> Tensor:
     return split(x, places[number]) if number in places else x
 
 
-def _alike(mean: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _first_ranks(group: ContextParallelGroup, x: Tensor) -> Tensor:
     """Dropout before the blocks gives each rank other values."""
-    if not x.is_floating_point() or not x.isfinite().all() or x.abs().sum() > 1e30 or ((x == 0) | (x <= -1e3)).all():
+    if not x.is_floating_point():
         return x
-    return mean(x.detach()).requires_grad_(x.requires_grad)
+    return group.all_reduce(torch.zeros_like(x) if group.rank else x.detach()).requires_grad_(x.requires_grad)
 
 
 def _raised(fn: Callable[[], object]) -> bool:

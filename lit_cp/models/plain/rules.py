@@ -61,7 +61,12 @@ def elementwise(op: Op) -> Any:
 
 
 def _random(op: Op) -> Any:
-    return op.stand_ins[0].place.share.draw(elementwise, op)
+    def drawn() -> Any:
+        if op.stand_ins[0].place.local_size == 0:  # the shared stream must move on here as on the other ranks
+            op.on(lambda x: torch.zeros(1, dtype=x.dtype, device=x.device), Tensor)
+        return elementwise(op)
+
+    return op.stand_ins[0].place.share.draw(drawn)
 
 
 def _conversion(op: Op) -> Any:
@@ -259,8 +264,8 @@ _ELEMENTWISE = """
 _TABLE: list[tuple[Rule, str | list[str]]] = [
     (elementwise, _with_in_place(_ELEMENTWISE)),
     (elementwise, [f"__{kind}{name}__" for name in _OPERATORS.split() for kind in ("", "r", "i")]),
-    (_random, _with_in_place("dropout alpha_dropout bernoulli uniform exponential") + ["normal_"]),
-    (_random, "rand_like randn_like"),
+    (_random, _with_in_place("dropout alpha_dropout bernoulli uniform exponential")),
+    (_random, "normal_ rand_like randn_like"),
     (_conversion, "to type type_as float double half bfloat16 long int bool cpu cuda contiguous clone detach data"),
     (_conversion, "zeros_like ones_like empty_like full_like is_contiguous"),
     (_new, "new_zeros new_ones new_empty new_full new_tensor"),

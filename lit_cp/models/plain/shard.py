@@ -13,18 +13,18 @@ from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
 from lit_cp.models.plain.calls import mapped, tensors
 from lit_cp.models.plain.hooks import adopt_hooks
-from lit_cp.models.plain.parts import common_place, gathered_call, run_locally, run_part
+from lit_cp.models.plain.parts import common_place, gathered_call, run_locally, run_part, wrap_part
 from lit_cp.models.plain.place import Place, RankShare
 from lit_cp.models.plain.plan import Plan, read_plan
 from lit_cp.models.plain.sharded import Sharded, all_whole, local, shape_of, sharded, split, stand_ins
-from lit_cp.models.plain.verdict import Judge, Split, Verdict, can_split, declared_split, places_of
+from lit_cp.models.plain.verdict import Judge, Verdict, declared_split, places_of
 from lit_cp.models.plain.watch import ByHand, Places
 from lit_cp.transforms import rng
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.layers import Setting, run_layers
 from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import has_inner_units, wrap_forward
+from lit_cp.transforms.modules import has_inner_units, hf_models, wrap_forward
 from lit_cp.transforms.rehearsal import Call
 
 _PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
@@ -35,7 +35,8 @@ def shard_plain(
     anatomy: Anatomy, models: list[Anatomy], mesh: Mesh, gate: Gate, setting: Setting, own_stream: Callable[..., Any]
 ) -> None:
     """All of the module but the described `models`. Nothing is decided until a block is first called."""
-    described = {part for model in models for part in model.model.modules()}
+    readers = [model for model in hf_models(anatomy.model).values() if model.main_input_name == "input_ids"]
+    described = {part for model in readers for part in model.modules()}
     plan = read_plan(anatomy, described)
     if mesh.degrees.context == 1:
         run_layers(anatomy, setting)
@@ -60,6 +61,7 @@ def shard_plain(
 class _Stack:
     blocks: list[nn.Module]
     left_alone: set[bool] = field(default_factory=set)  # in training or not: its inputs are a rank's own already
+    gathers_always: bool = False  # after each block, since what lies between them would lose a sharded tensor's place
 
 
 @dataclass(eq=False)
@@ -120,20 +122,17 @@ class _Outside:
     sharding: "_Sharding"
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, Layout) for x in (*args, *kwargs.values())):
-            if not torch.compiler.is_compiling():
-                self.stack.left_alone |= {True, False}
-                self.sharding.is_busy = True
-            return forward(*args, **kwargs)
-        if self.block.training in self.stack.left_alone:
-            return forward(*args, **kwargs)
-        is_compiled = torch.compiler.is_compiling()
-        ran, result = self._run(forward, Call(self.block, args, kwargs), is_compiled)
+        call, is_compiled = Call(self.block, args, kwargs), torch.compiler.is_compiling()
+        has_layout = any(isinstance(x, Layout) for x in (*args, *kwargs.values()))
+        if has_layout and not is_compiled:
+            self.sharding.leave_alone(self.stack, True, False)
+        if has_layout or self.block.training in self.stack.left_alone:
+            return forward(*args, **kwargs) if is_compiled else gathered_call(call).to(forward)
+        ran, result = self._run(forward, call, is_compiled)
         return result if ran else forward(*args, **kwargs)
 
     @torch.compiler.disable
     def _run(self, forward: Callable[..., Any], call: Call, is_compiled: bool) -> tuple[bool, Any]:
-        """Sharded tensors must not reach compiled code, so under torch.compile every block gathers."""
         given = self.sharding.prepare(call, self.stack, self.own_forward)
         if given is call:
             return False, None
@@ -146,9 +145,12 @@ class _Outside:
         out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
         at = passage.outputs
         out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))
-        if is_compiled:
-            self.sharding.warn(advice.COMPILED, advice.COMPILED)
-        return True, (gathered_call(out) if is_compiled or self.block is self.stack.blocks[-1] else out).args[0]
+        is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()
+        if is_compiled or _saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
+            self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
+            self.sharding.warn(message, message)
+        gathers = self.stack.gathers_always or self.block is self.stack.blocks[-1]
+        return True, (gathered_call(out) if gathers else out).args[0]
 
 
 class _Sharding:
@@ -163,7 +165,7 @@ class _Sharding:
         self._verdicts: dict[Hashable, Verdict] = {}
         self._wrapped: set[nn.Module] = set()
         self._warned: set[Hashable] = set()
-        self.is_busy = False  # the context ranks have done different work
+        self._is_busy = False  # the context ranks have done different work
 
     def prepare(self, call: Call, stack: _Stack, forward: Callable[..., Any]) -> Call:
         """With sharded arguments, or with whole ones. It is `call` itself if that is to run as it is."""
@@ -177,8 +179,7 @@ class _Sharding:
         case = _case(call, hooked, self._group.size)
         compares = not held and (case not in self._verdicts or bool(self._verdicts[case].split))
         if compares and not self._is_shared(call, stack):
-            stack.left_alone.add(block.training)
-            self.is_busy = True
+            self.leave_alone(stack, block.training)
             if not self._group.has_layouts or self._has_models:
                 self.warn(advice.DIFFERENT, advice.different_inputs(self._plan.names[block], block))
             return as_whole()
@@ -186,14 +187,11 @@ class _Sharding:
             try:
                 self._verdicts[case] = self._judge(call, forward, hooked)
             except ByHand:
-                stack.left_alone |= {True, False}
-                self.is_busy = True
+                self.leave_alone(stack, True, False)
                 return as_whole()
-            for cause, part in self._verdicts[case].causes.items():
-                self._report(part, cause, is_block=not self._verdicts[case].split)
+            self._announce(self._verdicts[case])
         if not (verdict := self._verdicts[case]).split:
             return as_whole()
-        self._wrap_parts(block, verdict.styles)
         if held:
             held[0].place.share.styles.update(verdict.styles)
             return Call(block, call.args, call.kwargs)
@@ -201,9 +199,13 @@ class _Sharding:
             return as_whole()
         for other in stack.blocks:
             adopt_hooks(other)
-        self.is_busy = True
+        self._is_busy = True
         places = places_of(call, verdict.split, self._share(call, verdict))
         return mapped(call, lambda number, x: split(x, places[number]) if number in places else x)
+
+    def leave_alone(self, stack: _Stack, *modes: bool) -> None:
+        stack.left_alone.update(modes)
+        self._is_busy = True
 
     def _judge(self, call: Call, forward: Callable[..., Any], hooked: frozenset[nn.Module]) -> Verdict:
         block, setting = call.module, self._setting
@@ -213,21 +215,19 @@ class _Sharding:
         with torch.no_grad():
             whole = gathered_call(call)
         whole = mapped(whole, lambda n, x: x.requires_grad_(x.is_floating_point()) if n in places else x)
-        self._wrap_parts(block, block.modules())
+        for part in set(block.modules()) - self._wrapped - {block}:
+            wrap_part(part)
+            self._wrapped.add(part)
         if self._plan.styles.get(block) == "local":
             forward = partial(run_part, block, forward)
-        judge = Judge(forward, whole, self._plan, hooked, self._group, setting.together, setting.options.check_model)
+        proves, is_checkpointed = setting.options.check_model, setting.options.recomputes or _saving_hooks() > 0
+        judge = Judge(forward, whole, self._plan, hooked, self._group, setting.together, proves, is_checkpointed)
         if places:
             return judge.examine(tuple((number, place.dim) for number, place in places.items()), places)
         if block not in self._plan.axes:
             return judge.search()
-        declared: Split = declared_split(call, self._plan.axes[block], self._plan.names[block])
+        declared = declared_split(call, self._plan.axes[block], self._plan.names[block])
         return judge.examine(declared, places_of(call, declared))
-
-    def _wrap_parts(self, block: nn.Module, parts: Any) -> None:
-        for part in [part for part in parts if part is not block and part not in self._wrapped]:
-            wrap_forward(part, partial(run_part, part))
-            self._wrapped.add(part)
 
     def _share(self, call: Call, verdict: Verdict) -> RankShare:
         lengths = [tensors(call)[number].shape[dim] for number, dim in verdict.split]
@@ -238,8 +238,8 @@ class _Sharding:
 
     def _is_shared(self, call: Call, stack: _Stack) -> bool:
         """Whether the context ranks were given the same. If not, the user has shared the work out already."""
-        given = [x for x in tensors(call) if not stand_ins(x) and not x.is_nested]
-        values = [_sample(x) for x in given if can_split(x)][:1]
+        given = [x for x in tensors(call) if not stand_ins(x) and x.layout == torch.strided and not x.is_nested]
+        values = [_sample(x) for x in given if x.is_floating_point() and x.numel() and type(x) is Tensor]
         reports = self._setting.together(([tuple(x.shape) for x in given], values))[:: self._tensor_ranks]
         if any(shapes != reports[0][0] for shapes, _ in reports):
             return False
@@ -248,6 +248,12 @@ class _Sharding:
         if drops and (self._has_models or not self._group.has_layouts):  # each rank draws its own mask
             return True
         return all(_close(a, b) for _, theirs in reports for a, b in zip(theirs, reports[0][1]))
+
+    def _announce(self, verdict: Verdict) -> None:
+        """The first cause in each part."""
+        for part, cause in {part: cause for cause, part in reversed(verdict.causes.items())}.items():
+            self._report(part, cause, is_block=not verdict.split)
+        self._warned |= {(cause, not verdict.split) for cause in verdict.causes}
 
     def _report(self, part: nn.Module, cause: str, is_block: bool = False) -> None:
         self.warn((cause, is_block), advice.gathered(self._plan.names[part], part, cause, is_block))
@@ -258,14 +264,14 @@ class _Sharding:
             self._setting.warn(message)
 
     def warn_if_idle(self) -> None:
-        if not self.is_busy and not self._group.has_layouts:
+        if not self._is_busy and not self._group.has_layouts:
             self._setting.warn(advice.idle(self._group.size))
 
 
 def _case(call: Call, hooked: frozenset[nn.Module], ranks: int) -> Hashable:
     """Equal for calls that take the same way through the block."""
 
-    def outline(x: Any) -> Hashable:
+    def outline(x: Any) -> object:
         if isinstance(x, Sharded):
             return x.dtype, x.ndim, x.place.dim, x.place.is_flat, x.place.start == 0
         if isinstance(x, Tensor):
@@ -277,8 +283,13 @@ def _case(call: Call, hooked: frozenset[nn.Module], ranks: int) -> Hashable:
     return call.module, hooked, modes, *call.kwargs, len(tensors(call)), *map(outline, leaves)
 
 
+def _saving_hooks() -> int:
+    with private.without_saved_tensor_hooks() as count:
+        return count
+
+
 def _sample(x: Tensor) -> list[float]:
-    return x.detach().take(torch.linspace(0, 0.999, _SAMPLE, device=x.device).mul(x.numel()).long()).tolist()
+    return x.detach().take(torch.arange(_SAMPLE, device=x.device) * (x.numel() - 1) // (_SAMPLE - 1)).tolist()
 
 
 def _close(a: list[float], b: list[float]) -> bool:

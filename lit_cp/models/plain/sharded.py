@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_cp import private
+from lit_cp.models.plain.advice import LEFT_OVER
 from lit_cp.models.plain.place import Place
 
 Rule = Callable[["Op"], Any]  # returns NotImplemented where the operation would mix tokens
@@ -48,6 +49,8 @@ class StandIn(Tensor):
         if op.key in _SIZES:
             return _measure(op)
         for share in {x.place.share for x in op.stand_ins}:
+            if share.is_over:
+                raise CannotFollowError(LEFT_OVER)
             if share.hook == "sizes":
                 raise HookComputes
             if share.hook is not None and op.written is not None:  # it must not be started again
@@ -57,7 +60,7 @@ class StandIn(Tensor):
         result = NotImplemented if rule is None or "out" in op.kwargs else rule(op)
         return gathered(op, f"`{op.name}` reaches across tokens") if result is NotImplemented else result
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.extent)}, tokens along dim {self.place.dim})"
 
 
@@ -178,13 +181,23 @@ def gathered(op: Op, cause: str | None) -> Any:
     if isinstance(written, Sharded):
         local(written).copy_(written.place.shard(wholes[id(written)]))
         return None if result is None else written
-    like = wholes[id(op.stand_ins[0])]
-    if written is not None or type(result) is not Tensor or not isinstance(op.stand_ins[0], Sharded):
+    if written is not None or not isinstance(op.stand_ins[0], Sharded):
         return result
-    if (result.ndim, result.device, result.layout) != (like.ndim, like.device, like.layout) or private.is_view(result):
+    return resharded(result, op.stand_ins[0], wholes.values())
+
+
+def resharded(result: Any, like: Sharded, copies: Iterable[Tensor] = ()) -> Any:
+    """What has `like`'s tokens is split again. A view of one of the `copies` is not, so that a write to it shows."""
+    if type(result) is tuple:
+        return tuple(resharded(x, like, copies) for x in result)
+    if type(result) is not Tensor or result.is_nested:
         return result
-    fits = (p for p in (place, Place(place.share, place.dim, 0, place.share.length)) if p.size == result.shape[p.dim])
-    return result if (found := next(fits, None)) is None else split(result, found)
+    if (result.ndim, result.device, result.layout) != (like.ndim, like.device, like.layout):
+        return result
+    if any(result.untyped_storage() is x.untyped_storage() for x in copies):
+        return result
+    places = like.place, Place(like.place.share, like.place.dim, 0, like.place.share.length)
+    return next((split(result, place) for place in places if place.size == result.shape[place.dim]), result)
 
 
 def _measure(op: Op) -> Any:

@@ -1,48 +1,60 @@
 """Undo what a trial run of a block leaves in Python objects: caches, counters and lists of auxiliary losses."""
 
-import inspect
+import random
 import sys
 from collections import deque
-from collections.abc import Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lit_cp import private
 from lit_cp.transforms.rehearsal import Call
 
-_DEPTH = 4  # references that are followed from a module or an argument
-_LARGEST = 2**14  # entries; a larger container is data, and not state
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "lightning", "lit_cp"}
+_DEPTH = 7  # references that are followed from a module or an argument
+_LARGEST = 2**12  # entries; a larger container is data, and not state
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "lightning", "lit_cp", "transformers", "diffusers", "peft"}
 
 
 class Snapshot:
-    """The containers that a call can reach: through its modules, its arguments and the names in its code."""
+    """The containers and generators that a call can reach: through its modules, its arguments and its code's names."""
 
     def __init__(self, call: Call) -> None:
-        self._saved: dict[int, tuple[Any, list[Any]]] = {}
+        self._saved: list[tuple[Any, list[Any]]] = []
+        self._rewinds: list[Callable[[], object]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+        ]
         parts = list(call.module.modules())
-        found = [*map(vars, parts), *call.args, *call.kwargs.values()]
-        found += [value for kind in set(map(type, parts)) for value in _named_by(kind)]
+        seen: dict[int, Any] = {}
+        found = [*map(vars, parts), *map(type, parts), *call.args, *call.kwargs.values()]
         for _ in range(_DEPTH):
-            found = [inner for value in found for inner in self._save(value)]
+            new = {id(x): x for x in found if id(x) not in seen and not isinstance(x, _DEAD_ENDS)}
+            seen |= new
+            found = [inner for value in new.values() for inner in self._save(value)]
 
     def _save(self, value: Any) -> list[Any]:
-        if isinstance(value, tuple):
-            return list(value[:_LARGEST])
-        if not isinstance(value, list | dict | set | deque):
-            is_state = isinstance(value, SimpleNamespace) or (_is_users(type(value)) and hasattr(value, "__dict__"))
-            return [vars(value)] if is_state and not isinstance(value, nn.Module | Tensor | type) else []
-        if id(value) in self._saved or len(value) > _LARGEST:
-            return []
-        self._saved[id(value)] = value, _contents(value)
-        return _contents(value)
+        """Returns what it refers to."""
+        if isinstance(value, list | dict | set | deque):
+            if len(value) > _LARGEST:
+                return []
+            self._saved.append((value, _contents(value)))
+            return self._saved[-1][1]
+        if isinstance(value, torch.Generator):
+            self._rewinds.append(partial(value.set_state, value.get_state()))
+        return list(_references(value))
 
     def restore(self) -> bool:
-        """Returns whether a tensor had been left in one of them."""
+        """Returns whether a tensor had been left in a container."""
         keeps_tensor = False
-        for container, before in self._saved.values():
+        for rewind in self._rewinds:
+            rewind()
+        for container, before in self._saved:
             now = _contents(container)
             if [*map(id, now)] == [*map(id, before)]:
                 continue
@@ -58,23 +70,38 @@ class Snapshot:
         return keeps_tensor
 
 
+_DEAD_ENDS = (str, int, float, type(None), Tensor, nn.Module, ModuleType)
+
+
 def _contents(container: Any) -> list[Any]:
     return [x for item in container.items() for x in item] if isinstance(container, dict) else list(container)
 
 
-def _is_users(kind: type) -> bool:
-    return kind.__module__ == "__main__" or str(kind.__module__).partition(".")[0] not in _LIBRARIES
+def _is_users(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] not in _LIBRARIES
 
 
-def _named_by(kind: type) -> Iterator[Any]:
-    """A class's attributes, and the globals and enclosed variables that its methods name."""
-    for value in (value for base in kind.__mro__ if _is_users(base) for value in vars(base).values()):
-        if inspect.isfunction(value):
-            yield from (value.__globals__.get(name) for name in value.__code__.co_names)
-            for cell in value.__closure__ or ():
-                try:
-                    yield cell.cell_contents
-                except ValueError:  # not assigned yet
-                    continue
-        else:
-            yield value
+def _references(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        yield from value[:_LARGEST]
+    elif isinstance(value, type):
+        yield from (x for base in value.__mro__ if _is_users(base) for x in vars(base).values())
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType) and _is_users(value):
+        names = value.__code__.co_names
+        for named in map(value.__globals__.get, names):
+            is_own_module = isinstance(named, ModuleType) and named.__name__.partition(".")[0] not in _LIBRARIES
+            yield from map(vars(named).get, names) if is_own_module else [named]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                yield cell.cell_contents
+    elif hasattr(value, "__dict__") and (isinstance(value, SimpleNamespace) or _is_stateful(type(value))):
+        yield vars(value)
+
+
+def _is_stateful(kind: type) -> bool:
+    """A user's object, or a library's cache of keys and values with its layers."""
+    return _is_users(kind) or "cache" in str(kind.__module__)

@@ -20,6 +20,7 @@ def trying(call: Call) -> Iterator[None]:
     with (
         rehearsing(call.module, call.hidden.device),
         torch.compiler.set_stance("force_eager"),
+        private.outside_autograd_functions(),
         torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
     ):
         snapshot = Snapshot(call)
@@ -39,7 +40,7 @@ class WithoutChance(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._watch(func, args)
         out, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if not is_random(func) or name in _COUNTING:
+        if not is_random(func) or name in _COUNTING or (kwargs or {}).get("generator") is not None:
             return out
         if name == "native_dropout":
             return args[0] / (1 - args[1]) if args[2] and args[1] < 1 else out[0], out[1].fill_(True)

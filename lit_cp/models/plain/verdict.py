@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.plain.advice import NO_TOKENS
+from lit_cp.models.plain.advice import NESTED, NO_TENSOR, NO_TOKENS
 from lit_cp.models.plain.calls import numbers, tensors
+from lit_cp.models.plain.parts import holds_slices
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.plan import Axes, Plan, Style
 from lit_cp.models.plain.prove import disproof
-from lit_cp.models.plain.watch import Abandoned, Findings, Places, holds_slices, watch
+from lit_cp.models.plain.watch import Abandoned, Findings, Places, watch
 from lit_cp.transforms.rehearsal import Call, Together
 
 Split = tuple[tuple[int, int], ...]  # the number and token axis of each tensor that is split, in the sequence's order
@@ -60,6 +61,7 @@ class Judge:
     group: ContextParallelGroup
     together: Together
     proves: bool
+    is_checkpointed: bool
 
     @property
     def _declared(self) -> dict[nn.Module, Style]:
@@ -78,14 +80,21 @@ class Judge:
             # No axis can make a part fail, so another would fare no better.
             if self._first(found.attends or (found.fault is not None and not split[1:])):
                 return self.examine(split, places_of(self.call, split), found)
-            if fallback is None and not split[1:]:
-                fallback = split, found
-        if fallback is not None and tensors(self.call)[fallback[0][0][0]].ndim > 2:
-            split, found = fallback
-            if self._first(found.multiplies):
-                return self.examine(split, places_of(self.call, split), found)
-            return Verdict(causes={NO_TOKENS: block})
-        return Verdict()
+            if not split[1:]:
+                fallback = fallback or (split, found)
+                if not self._first(found.has_softmax):
+                    break
+        if fallback is None:
+            given = tensors(self.call)
+            cause = NESTED if any(x.is_nested for x in given) else NO_TENSOR
+            return Verdict(causes={} if any(map(can_split, given)) else {cause: block})
+        split, found = fallback
+        ndim = tensors(self.call)[split[0][0]].ndim
+        if ndim == 2 or split[0][1] == ndim - 1 or self._first(found.attends_across):
+            return Verdict()  # there is no sequence, or it is shorter than the group
+        if self._first(found.multiplies):
+            return self.examine(split, places_of(self.call, split), found)
+        return Verdict(causes={NO_TOKENS: block})
 
     def examine(self, split: Split, places: Places, found: Findings | None = None) -> Verdict:
         """A part that cannot be followed is given the whole sequence, and the rest is tried again."""
@@ -112,7 +121,7 @@ class Judge:
     def _watch(
         self, places: Places, styles: dict[nn.Module, Style], stop: Callable[[str], bool] | None = None
     ) -> Findings:
-        return watch(self.forward, self.call, places, styles, self.hooked, stop or _never)
+        return watch(self.forward, self.call, places, styles, self.hooked, self.is_checkpointed, stop or _never)
 
     def _first(self, value: bool) -> bool:
         return self.together(value)[0]

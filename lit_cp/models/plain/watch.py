@@ -8,19 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lit_cp import private
 from lit_cp.comm.agreement import brief
+from lit_cp.models.plain.advice import INNER_CHECKPOINT
 from lit_cp.models.plain.calls import mapped
-from lit_cp.models.plain.parts import common_place, run_locally
+from lit_cp.models.plain.parts import common_place, holds_slices, run_locally
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.plan import Style
 from lit_cp.models.plain.sharded import Op, Sharded, StandIn, local, sharded, split, stand_ins
 from lit_cp.models.plain.snapshot import Snapshot
 from lit_cp.models.plain.trial import WithoutChance, is_random, trying
 from lit_cp.plan.mask import Mask
-from lit_cp.transforms.modules import wrapped
+from lit_cp.transforms.modules import Wrappers, wrapped
 from lit_cp.transforms.rehearsal import Call
 
 Places = dict[int, Place]  # by the number of the tensor among a call's arguments
@@ -42,6 +42,8 @@ class Abandoned(BaseException):
 class Findings:
     attends: bool = False  # its queries and keys are the whole sequence's
     is_ordered: bool = False  # not every query sees the same keys
+    has_softmax: bool = False  # or attention of any kind
+    attends_across: bool = False  # along another axis than the one that is split
     multiplies: bool = False  # a weight, with this rank's tokens alone
     causes: dict[str, nn.Module] = field(default_factory=dict)  # of gathering, each with the first part that had it
     local: set[nn.Module] = field(default_factory=set)  # parts that treat each token alone
@@ -55,6 +57,7 @@ class _Visit:
     call: Call
     forward: Callable[..., Any]
     outer: list["_Visit"]
+    hooks: object  # the saved-tensor hooks that it started under
     out: Any = None
     meets_tokens: bool = False
     fault: str | None = None  # which does not matter if it, or a part around it, can be given plain tensors
@@ -69,6 +72,7 @@ class _Watcher(Share):
         self.visits: list[_Visit] = []
         self.open: list[_Visit] = []
         self.copies: list[tuple[Tensor, int, nn.Module]] = []
+        self.is_checkpointed = False
         self._drawing, self._differentiates = 0, torch.is_grad_enabled()
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
@@ -78,7 +82,8 @@ class _Watcher(Share):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None, dropout_p: float) -> Tensor:
         self.witness("shard")
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
     def draw(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._drawing += 1
@@ -97,6 +102,9 @@ class _Watcher(Share):
         if event == "operation":
             self._operation(subject)
             return
+        if event == "attention across":
+            self.findings.attends_across = True
+            return
         for visit in self.open:
             visit.meets_tokens = True
         if event == "attention":
@@ -106,14 +114,18 @@ class _Watcher(Share):
 
     def _operation(self, op: Op) -> None:
         if op.name in ("linear", "matmul", "__matmul__", "einsum") and len(op.stand_ins) == 1:
-            self.findings.multiplies = True
+            self.findings.multiplies |= op.stand_ins[0].place.dim < len(op.stand_ins[0].extent) - 1
         if self.open and self._differentiates and private.in_autograd_function() and op.name not in _ALIASES:
             self.open[-1].fault = "it hands tokens to an autograd Function, whose backward lit_cp cannot follow"
+        if self.open and self.is_checkpointed and private.saved_tensor_hooks() != self.open[0].hooks:
+            # The outer checkpoint would hand the inner one its inputs back as plain tensors.
+            next(visit for visit in self.open[::-1] if visit.hooks == self.open[0].hooks).fault = INNER_CHECKPOINT
 
     def dispatched(self, func: Any, args: Any) -> None:
         is_tensor_parallel = bool(self.open) and holds_slices(self.open[-1].call.module)
-        if func.namespace == "lit_cp" or ("c10d" in func.namespace and not is_tensor_parallel):
+        if func.namespace == "lit_cp" or (func.namespace == "c10d" and not is_tensor_parallel):
             raise ByHand
+        self.findings.has_softmax |= any(word in func.overloadpacket.__name__ for word in ("softmax", "attention"))
         if is_random(func) and not self._drawing:  # for the whole sequence, so all ranks must draw the same
             self.witness("draw")
         if self.open and func.overloadpacket.__name__ not in _ALIASES and stand_ins(args):
@@ -122,7 +134,7 @@ class _Watcher(Share):
     def visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not stand_ins((args, kwargs)) and not holds_slices(module):
             return forward(*args, **kwargs)
-        visit = _Visit(_copy(Call(module, args, kwargs)), forward, list(self.open))
+        visit = _Visit(_copy(Call(module, args, kwargs)), forward, list(self.open), private.saved_tensor_hooks())
         self.visits.append(visit)
         self.open.append(visit)
         try:
@@ -137,17 +149,13 @@ class _Watcher(Share):
         return out
 
 
-def holds_slices(module: nn.Module) -> bool:
-    """Whether tensor parallelism has made this projection talk to other ranks. It treats each token alone."""
-    return isinstance(module, nn.Linear) and isinstance(module.weight, DTensor)
-
-
 def watch(
     forward: Callable[..., Any],
     call: Call,
     places: Places,
     styles: dict[nn.Module, Style],
     hooked: frozenset[nn.Module],
+    is_checkpointed: bool,
     stop: Callable[[str], bool] = lambda cause: False,
 ) -> Findings:
     """`call` has the whole sequence. Raises ByHand, or Abandoned at a cause of gathering that `stop` names."""
@@ -156,9 +164,9 @@ def watch(
     length = next(iter(places.values())).share.length
     with trying(call):
         watcher = _Watcher(length, torch.tensor(sorted(few), device="cpu"), stop)
-        watcher.styles, findings = styles, watcher.findings
+        watcher.styles, watcher.is_checkpointed, findings = styles, is_checkpointed, watcher.findings
         mine = mapped(call, lambda n, x: split(x, replace(places[n], share=watcher)) if n in places else x)
-        parts = {part: partial(watcher.visit, part) for part in call.module.modules() if part is not call.module}
+        parts: Wrappers = {part: partial(watcher.visit, part) for part in list(call.module.modules())[1:]}
         snapshot = Snapshot(call)
         try:
             with wrapped(parts), WithoutChance(watcher.dispatched):
@@ -166,9 +174,11 @@ def watch(
         except Exception as error:
             findings.fault = findings.fault or (call.module, brief(error))
             return findings
-        finally:
+        else:
             snapshot.restore()
-        findings.local = _local_parts(watcher.visits[1:], styles, hooked)
+            findings.local = _local_parts(watcher.visits[1:], styles, hooked)
+        finally:
+            watcher.is_over = True
 
     for visit in watcher.visits:
         if visit.fault and findings.local.isdisjoint(other.call.module for other in (*visit.outer, visit)):
@@ -213,6 +223,7 @@ def _is_token_wise(visit: _Visit) -> bool:
             is_same = False
         if snapshot.restore() or not is_same:
             return False
+    long.is_over = True
     return bool(outs)
 
 

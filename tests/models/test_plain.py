@@ -1,0 +1,488 @@
+"""Plain models train as one process does, with no declaration, and say so wherever they are not sharded."""
+
+import random
+import warnings
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import lit_cp
+from lit_cp import private
+from lit_cp.models.plain import describe, rules
+from lit_cp.models.plain.plan import read_plan
+from tests import ranks
+from tests.models.plain_models import (
+    GPT,
+    HEADS,
+    WIDTH,
+    Attention,
+    Block,
+    Diffusion,
+    Encoder,
+    Language,
+    OwnAttention,
+    flux,
+    litgpt,
+    wan,
+)
+from tests.training import Module, PoolEnvironment, assert_same_weights, one_process, samples, tiny, trainer, weights
+
+RECOMPUTE = {"activation_checkpointing": True}
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def fit_and_listen(make, data, strategy, **settings):
+    """The weights, lit_cp's warnings, and the most rows that the last block's MLP multiplied in the last step."""
+    module, rows = make(), []
+    inner = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features in (48, 128)]
+    weight = (inner or [module.model.blocks[-1].ffn.net[2]])[-1]
+    weight.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:-1].numel()))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(strategy, **settings).fit(module, DataLoader(data, 2))
+    return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // 2
+
+
+def check(make, size=2, strategy=(), said=(), tokens=37, length=None, is_shared=True):
+    """`said` has a phrase of each warning that is expected."""
+    data = samples(4, length or tokens)
+    found, messages, shares = zip(*ranks.run(size, fit_and_listen, make, data, strategy))
+    assert_same_weights(found, one_process(make, data))
+    assert len(messages[0]) == len(said) and all(map(str.__contains__, messages[0], said)), messages[0]
+    context = size // dict(strategy).get("tensor_parallel_size", 1)
+    assert max(shares) == (-(-tokens // context) if is_shared else tokens)
+
+
+MODELS = {
+    "gpt": (Language, 37),
+    "litgpt": (partial(Language, litgpt), 37),
+    "encoder": (partial(Language, Encoder), 37),
+    "causal encoder": (partial(Language, Encoder, batch_first=False, causal=True), 37),
+    "wan": (partial(Diffusion, wan), 45),
+    "flux": (partial(Diffusion, flux), 52),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "strategy"),
+    [
+        *((name, 2, {}) for name in ("gpt", "encoder", "flux")),
+        *((name, 3, RECOMPUTE) for name in ("litgpt", "causal encoder", "wan")),
+        *(slow(name, 4, RECOMPUTE | {"ulysses_size": 2}) for name in ("gpt", "encoder", "flux")),
+        *(slow(name, 2, {}) for name in ("litgpt", "wan")),
+        slow("gpt", 3, {"activation_checkpointing": "auto"}),
+        slow("gpt", 2, {"activation_checkpointing": "keep_attention", "activation_offload": True}),
+    ],
+)
+def test_unmodified_models_train_like_one_process_on_their_share(name, size, strategy):
+    check(MODELS[name][0], size, strategy, tokens=MODELS[name][1])
+
+
+def window(tokens):
+    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    return (distance >= 0) & (distance < 5)
+
+
+@pytest.mark.parametrize("tokens", [WIDTH, slow(290)])
+def test_neither_a_length_that_equals_the_width_nor_one_too_long_to_probe_misleads(tokens):
+    check(partial(Language, attention=partial(Attention, window)), tokens=tokens)
+
+
+def shift(x):
+    return x + F.pad(x, (0, 0, 1, -1))
+
+
+def pool(x):
+    return x - x.mean(1, keepdim=True)
+
+
+def random_mask(tokens):
+    return (torch.rand(tokens, tokens, generator=torch.Generator().manual_seed(0)) + torch.eye(tokens)) > 0.5
+
+
+def write_through_view(x):
+    x = x.clone()
+    x[:, ::2].mul_(2)
+    return x
+
+
+def by_length(x):
+    return x * (2 if x.shape[1] > 30 else 1)
+
+
+def stochastic_depth(x):
+    return x * x.new_empty(len(x), 1, 1).bernoulli_(0.5)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+class RunningSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.cumsum(1) / 9
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.flip(1).cumsum(1).flip(1) / 9
+
+
+def apply(function, x):
+    return function.apply(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.norm = nn.GRU(WIDTH, WIDTH, batch_first=True), nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return self.norm(self.gru(x)[0].mT).mT
+
+
+class MultiHead(nn.MultiheadAttention):
+    """It asks for the weights, as it does by default, and does not read them."""
+
+    def __init__(self):
+        super().__init__(WIDTH, HEADS, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x, x, x, attn_mask=~window(x.size(1)))[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"extra": shift}, ["`pad` reaches across tokens"]),
+        ({"extra": pool}, ["`mean` reaches across tokens"]),
+        ({"attention": partial(Attention, random_mask)}, ["attention mask is not made of"]),
+        ({"extra": partial(apply, RunningSum)}, ["autograd Function"]),
+        ({"extra": by_length}, []),
+        slow({"attention": OwnAttention}, ["multiplies tokens by tokens itself"]),
+        slow({"attention": MultiHead}, []),
+        slow({"extra": write_through_view}, ["writes through a view"]),
+        slow({"extra": Recurrent}, ["`batch_norm`", "`gru`"]),
+        slow({"extra": partial(apply, Square)}, []),
+        slow({"extra": stochastic_depth}, []),
+    ],
+)
+def test_other_ways_of_mixing_tokens_stay_exact_and_are_named(settings, said):
+    check(partial(Language, **settings), strategy=RECOMPUTE if said[:1] != ["`batch_norm`"] else {}, said=said)
+
+
+def fit_with_a_wrong_rule():
+    key = F.layer_norm
+    right = rules.RULES[key]
+    rules.RULES[key] = lambda op: right(op) * 1.01
+    try:
+        return fit_and_listen(partial(Language, block=BareNorm), samples(2), {})
+    finally:
+        rules.RULES[key] = right
+
+
+class BareNorm(Block):
+    def forward(self, x):
+        return super().forward(F.layer_norm(x, [WIDTH]))
+
+
+def test_a_block_that_fails_the_probe_runs_whole():
+    found, messages, _ = zip(*ranks.run(2, fit_with_a_wrong_rule))
+    assert_same_weights(found, one_process(partial(Language, block=BareNorm), samples(2)))
+    assert "differs from the whole block on a probe" in messages[0][0]
+
+
+KEPT = []
+
+
+def keep(x):
+    KEPT.append(x)
+    return x
+
+
+class Collecting(Language):
+    """Activations leave its blocks through a global list and a hook, and another hook changes one."""
+
+    def __init__(self):
+        super().__init__(extra=keep)
+        first = self.model.parts.h[0]
+        first.mlp[0].register_forward_hook(lambda _, args, out: KEPT.append(out))
+        first.register_forward_hook(lambda _, args, out: out + torch.arange(out.shape[1])[:, None] / 50)
+
+    def loss(self, batch):
+        loss = super().loss(batch) + sum(x[:, 3:].square().mean() for x in KEPT)
+        KEPT.clear()
+        return loss
+
+
+def test_hooks_and_collected_activations_work_on_the_whole_sequence():
+    check(Collecting)
+
+
+class Checkpointed(GPT):
+    def __init__(self, reentrant, offloads=False):
+        super().__init__()
+        self.reentrant, self.offloads = reentrant, offloads
+
+    def through(self, x):
+        with torch.autograd.graph.save_on_cpu() if self.offloads else torch.enable_grad():
+            for block in self.parts.h:
+                x = checkpoint(block, x, use_reentrant=self.reentrant)
+        return x
+
+
+class InnerCheckpoint(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Rows(GPT):
+    def __init__(self):
+        super().__init__()
+        self.parts.h = nn.ModuleList(nn.ModuleList([b.norm1, b.attention, b.mlp]) for b in self.parts.h)
+
+    def through(self, x):
+        for norm, attention, mlp in self.parts.h:
+            x = x + attention(norm(x))
+            x = x + mlp(x)
+        return x
+
+
+class Translator(GPT):
+    def __init__(self):
+        super().__init__()
+        self.parts.h = nn.Transformer(WIDTH, HEADS, 1, 1, 48, 0.0, batch_first=True)
+
+    def through(self, x):
+        return self.parts.h(x.flip(1), x, tgt_mask=~window(x.size(1)))
+
+
+class Planned(Block):
+    tp_plan = {"attention.qkv": (WIDTH,) * 3, "attention.out": "rowwise", "pair.0": ColwiseParallel()}
+    tp_plan |= {"pair.1": RowwiseParallel()}
+
+    def __init__(self):
+        super().__init__()
+        self.pair = nn.Sequential(nn.Linear(WIDTH, 16), nn.Linear(16, WIDTH))
+
+    def forward(self, x):
+        return super().forward(x + self.pair(x))
+
+
+def compiled():
+    model = GPT()
+    model.compile(backend="eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"build": Checkpointed, "reentrant": False}, []),
+        ({"build": Translator}, []),
+        slow({"build": Checkpointed, "reentrant": True}, []),
+        slow({"build": Checkpointed, "reentrant": True, "offloads": True}, ["Saved-tensor hooks"]),
+        slow({"block": InnerCheckpoint}, []),
+        slow({"build": Rows}, []),
+        slow({"build": compiled}, ["torch.compile does not reach"]),
+    ],
+)
+def test_however_a_model_holds_and_calls_its_blocks(settings, said):
+    check(partial(Language, **settings), said=said)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_inside_the_strategys_runs_whole():
+    said = ["checkpoint of its own", "NOTHING IS SHARDED"]
+    check(partial(Language, block=InnerCheckpoint), strategy=RECOMPUTE, said=said, is_shared=False)
+
+
+def test_with_tensor_parallelism():
+    check(partial(Language, block=Planned), 4, {"tensor_parallel_size": 2})
+
+
+class Lone(GPT):
+    def __init__(self, cp_plan=None, **settings):
+        super().__init__(**settings)
+        self.parts.h, self.cp_plan = self.parts.h[0], cp_plan
+
+    def through(self, x):
+        return self.parts.h(x)
+
+
+def gate_by_rank(x):
+    """It treats each token alone, in a way that lit_cp cannot follow."""
+    flat = x.flatten(0, 1)
+    chosen = torch.where(flat[:, 0] > 0)[0]
+    return flat.index_add(0, chosen, flat[chosen]).view_as(x)
+
+
+def test_ranks_that_only_repeat_each_other_are_told_so():
+    check(partial(Language, Lone), said=["NOTHING IS SHARDED"], is_shared=False)
+
+
+@pytest.mark.parametrize(("extra", "style"), [(gate_by_rank, "local"), slow(pool, "whole")])
+def test_cp_plan_names_blocks_and_how_their_parts_run(extra, style):
+    check(partial(Language, Lone, cp_plan={"parts.h": {"x": 1}, "parts.h.extra": style}, extra=extra))
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (["parts.h"], "must be a dict"),
+        ({"blocks.*": {"x": 1}}, "no such submodule"),
+        ({"parts.h": "split"}, "Use 'local', 'whole', or a dict"),
+        ({"parts.h": {"hidden": 1}}, r"whose arguments are \['x'\]"),
+        ({"parts": {"x": 1}}, "has no forward"),
+    ],
+)
+def test_a_bad_cp_plan_is_refused(plan, message):
+    with pytest.raises(ValueError, match=message):
+        read_plan(describe(Lone(plan)), ())
+
+
+def fit_with_a_bad_axis():
+    with pytest.raises(ValueError, match=r"along dim 3, but it has the shape \[2, 37, 32\]"):
+        fit_and_listen(partial(Language, Lone, cp_plan={"parts.h": {"x": 3}}), samples(2), {})
+
+
+def test_an_axis_that_is_not_there_is_refused_on_every_rank():
+    ranks.run(2, fit_with_a_bad_axis)
+
+
+def test_diffusers_plans_give_the_axes():
+    model = wan()
+    assert private.diffusers_plan(model)
+    assert read_plan(describe(model), ()).hints[model.blocks[0]]["hidden_states"] == 1
+
+
+class Unseeded(GPT):
+    def through(self, x):
+        return super().through(x + random.Random(dist.get_rank()).random())
+
+
+def test_blocks_whose_inputs_differ_between_ranks_are_left_alone():
+    _, messages, shares = zip(*ranks.run(2, fit_and_listen, partial(Language, Unseeded), samples(2), {}))
+    assert "different inputs" in messages[0][0] and shares == (37, 37)
+
+
+class SelfSharding(Attention):
+    """It takes and returns the whole sequence, and calls lit_cp itself."""
+
+    def attend(self, q, k, v):
+        layout = lit_cp.ContextParallelGroup().layout(q.size(2))
+        return layout.gather(lit_cp.attention(*(layout.shard(x.transpose(1, 2)) for x in (q, k, v)), layout)).transpose(
+            1, 2
+        )
+
+
+def test_blocks_that_call_lit_cp_themselves_are_left_alone():
+    check(partial(Language, attention=SelfSharding), is_shared=False)
+
+
+class Dropping(nn.Module):
+    """Its gradient counts what was kept of each token, and so shows the mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.probe = Attention(), nn.Parameter(torch.ones(36, WIDTH))
+
+    def forward(self, x, layout=None):
+        mine = self.probe if layout is None else layout.shard(self.probe, 0)
+        return F.dropout(0 * self.inner(x) + mine, 0.5).square()
+
+
+class DropsInBlocks(L.LightningModule):
+    def __init__(self, by_hand):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.by_hand = nn.ModuleList([Dropping()]), by_hand
+
+    def training_step(self, x):
+        if self.by_hand:
+            layout = self.trainer.strategy.group.layout(36)
+            out = layout.gather(self.blocks[0](layout.shard(x), layout))
+        else:
+            out = self.blocks[0](x)
+        self.kept, self.after = out[0] > 0, torch.rand(())
+        return out.sum()
+
+    configure_optimizers = Language.configure_optimizers
+
+
+def fit_dropping(by_hand):
+    module, run = DropsInBlocks(by_hand), trainer(RECOMPUTE)
+    run.fit(module, DataLoader(torch.ones(1, 36, WIDTH)))
+    mine = run.strategy.group.layout(36, causal=True).shard(module.kept, 0)
+    assert torch.equal(weights(module)["blocks.0.probe"] != 1, module.kept)  # recomputation drew the same
+    return mine, module.after
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_functional_dropout_differs_between_shards_and_the_shared_stream_stays_shared(by_hand):
+    (first, after), (second, also_after) = ranks.run(2, fit_dropping, by_hand)
+    assert 0.4 < (first == second).float().mean() < 0.6 and after == also_after
+
+
+def fit_hugging_face_with_functional_dropout():
+    module, masks = Module(tiny), []
+    mlp = module.model.model.layers[0].mlp
+    forward = mlp.forward
+    mlp.forward = lambda x: masks.append(F.dropout(torch.ones(16, WIDTH), 0.5)) or forward(x)
+    trainer({"check_model": False} | RECOMPUTE).fit(module, DataLoader(samples(1)))
+    return masks
+
+
+def test_functional_dropout_differs_between_a_hugging_face_models_shards():
+    first, second = ranks.run(2, fit_hugging_face_with_functional_dropout)
+    assert 0.4 < (first[0] == second[0]).float().mean() < 0.6 and torch.equal(first[0], first[-1])
+
+
+def predict_and_train_in_fabric():
+    batch = next(iter(DataLoader(samples(2), 2)))
+    module = Language(Encoder, batch_first=False, causal=True)
+    (predicted,) = trainer().predict(module, DataLoader(samples(2), 2))
+    strategy = lit_cp.FabricContextParallelStrategy()
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy, plugins=[PoolEnvironment()])
+    fabric.launch()
+    model = fabric.setup_module(Language().model)
+    return predicted, model(batch["input_ids"]), model(batch["input_ids"][:, :1])
+
+
+@pytest.mark.slow
+def test_prediction_and_fabric_return_whole_plain_tensors_at_any_length():
+    ids = next(iter(DataLoader(samples(2), 2)))["input_ids"]
+    encoder, gpt = Language(Encoder, batch_first=False, causal=True).model, Language().model
+    for found in ranks.run(2, predict_and_train_in_fabric):
+        assert all(type(x) is torch.Tensor for x in found)
+        torch.testing.assert_close(found, (encoder(ids), gpt(ids), gpt(ids[:, :1])))
+
+
+class WithDropout(GPT):
+    def __init__(self):
+        super().__init__(extra=nn.Dropout)
+        self.drop = nn.Dropout(0.1)
+
+    def through(self, x):
+        return super().through(self.drop(x))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", slow("bf16-true")])
+def test_neither_rounding_nor_dropout_fails_the_probe(precision):
+    results = ranks.run(2, fit_and_listen, partial(Language, WithDropout), samples(2), {}, precision=precision)
+    assert [result[1:] for result in results] == [([], 19), ([], 18)]
