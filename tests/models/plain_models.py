@@ -22,9 +22,10 @@ class Attention(nn.Module):
     def forward(self, x):
         B, T, _ = x.size()
         q, k, v = (part.view(B, T, -1, WIDTH // HEADS).transpose(1, 2) for part in self.qkv(x).chunk(3, dim=2))
-        angles = torch.outer(torch.arange(T), 0.5 ** torch.arange(WIDTH // HEADS // 2))
+        angles = torch.outer(torch.arange(T), 0.5 ** torch.arange(WIDTH // HEADS // 2).float())
         turns = torch.polar(torch.ones_like(angles), angles)
-        q, k = (torch.view_as_real(torch.view_as_complex(y.unflatten(-1, (-1, 2))) * turns).flatten(3) for y in (q, k))
+        pairs = (torch.view_as_complex(y.float().unflatten(-1, (-1, 2))) for y in (q, k))
+        q, k = (torch.view_as_real(y * turns).flatten(3).type_as(v) for y in pairs)
         return self.out(self.attend(q, k, v).transpose(1, 2).contiguous().view(B, T, -1))
 
     def attend(self, q, k, v):

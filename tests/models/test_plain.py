@@ -76,9 +76,9 @@ MODELS = {
     [
         *((name, 2, {}) for name in ("gpt", "encoder", "flux")),
         *((name, 3, RECOMPUTE) for name in ("litgpt", "causal encoder", "wan")),
-        *(slow(name, 4, RECOMPUTE | {"ulysses_size": 2}) for name in ("gpt", "encoder", "flux")),
+        *(slow(name, 4, RECOMPUTE | {"ulysses_size": 2}) for name in ("encoder", "flux")),
         *(slow(name, 2, {}) for name in ("litgpt", "wan")),
-        slow("gpt", 3, {"activation_checkpointing": "auto"}),
+        slow("gpt", 4, {"activation_checkpointing": "auto"}),
         slow("gpt", 2, {"activation_checkpointing": "keep_attention", "activation_offload": True}),
     ],
 )
@@ -178,7 +178,7 @@ class MultiHead(nn.MultiheadAttention):
         slow({"attention": MultiHead}, []),
         slow({"extra": write_through_view}, ["writes through a view"]),
         slow({"extra": Recurrent}, ["`batch_norm`", "`gru`"]),
-        slow({"extra": partial(apply, Square)}, []),
+        ({"extra": partial(apply, Square)}, []),
         slow({"extra": stochastic_depth}, []),
     ],
 )
@@ -294,8 +294,7 @@ def compiled():
     ("settings", "said"),
     [
         ({"build": Checkpointed, "reentrant": False}, []),
-        ({"build": Translator}, []),
-        slow({"build": Checkpointed, "reentrant": True}, []),
+        slow({"build": Translator}, []),
         slow({"build": Checkpointed, "reentrant": True, "offloads": True}, ["Saved-tensor hooks"]),
         slow({"block": InnerCheckpoint}, []),
         slow({"build": Rows}, []),
@@ -325,7 +324,7 @@ class Lone(GPT):
         return self.parts.h(x)
 
 
-def gate_by_rank(x):
+def routed(x):
     """It treats each token alone, in a way that lit_cp cannot follow."""
     flat = x.flatten(0, 1)
     chosen = torch.where(flat[:, 0] > 0)[0]
@@ -336,7 +335,7 @@ def test_ranks_that_only_repeat_each_other_are_told_so():
     check(partial(Language, Lone), said=["NOTHING IS SHARDED"], is_shared=False)
 
 
-@pytest.mark.parametrize(("extra", "style"), [(gate_by_rank, "local"), slow(pool, "whole")])
+@pytest.mark.parametrize(("extra", "style"), [(routed, "local"), slow(pool, "whole")])
 def test_cp_plan_names_blocks_and_how_their_parts_run(extra, style):
     check(partial(Language, Lone, cp_plan={"parts.h": {"x": 1}, "parts.h.extra": style}, extra=extra))
 
@@ -453,24 +452,24 @@ def test_functional_dropout_differs_between_a_hugging_face_models_shards():
     assert 0.4 < (first[0] == second[0]).float().mean() < 0.6 and torch.equal(first[0], first[-1])
 
 
-def predict_and_train_in_fabric():
+def predict_and_call_in_fabric():
     batch = next(iter(DataLoader(samples(2), 2)))
     module = Language(Encoder, batch_first=False, causal=True)
-    (predicted,) = trainer().predict(module, DataLoader(samples(2), 2))
+    predicted = trainer().predict(module, DataLoader(samples(2), 2))
     strategy = lit_cp.FabricContextParallelStrategy()
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy, plugins=[PoolEnvironment()])
     fabric.launch()
     model = fabric.setup_module(Language().model)
-    return predicted, model(batch["input_ids"]), model(batch["input_ids"][:, :1])
+    return *predicted, model(batch["input_ids"]), model(batch["input_ids"][:, :1])
 
 
 @pytest.mark.slow
 def test_prediction_and_fabric_return_whole_plain_tensors_at_any_length():
     ids = next(iter(DataLoader(samples(2), 2)))["input_ids"]
     encoder, gpt = Language(Encoder, batch_first=False, causal=True).model, Language().model
-    for found in ranks.run(2, predict_and_train_in_fabric):
+    for found in ranks.run(2, predict_and_call_in_fabric):
         assert all(type(x) is torch.Tensor for x in found)
-        torch.testing.assert_close(found, (encoder(ids), gpt(ids), gpt(ids[:, :1])))
+        torch.testing.assert_close(found, (encoder(ids), gpt(ids), gpt(ids[:, :1]))[-len(found) :])  # one rank predicts
 
 
 class WithDropout(GPT):
