@@ -1,0 +1,162 @@
+"""Apply context parallelism to plain blocks: split the tokens at a stack's first block, and gather after its last."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_cp import private
+from lit_cp.context.layout import Layout
+from lit_cp.models.plain import advice
+from lit_cp.models.plain.calls import mapped, tensors
+from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
+from lit_cp.models.plain.place import Place, RankShare
+from lit_cp.models.plain.plan import read_plan
+from lit_cp.models.plain.sharded import Sharded, all_whole, local, sharded, stand_ins
+from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
+from lit_cp.models.plain.watch import Places
+from lit_cp.transforms import rng
+from lit_cp.transforms.anatomy import Anatomy
+from lit_cp.transforms.gate import Gate
+from lit_cp.transforms.layers import Setting, run_layers
+from lit_cp.transforms.mesh import Mesh
+from lit_cp.transforms.modules import hf_models, wrap_forward
+from lit_cp.transforms.rehearsal import Call
+
+_PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
+
+
+def shard_plain(
+    anatomy: Anatomy, models: list[Anatomy], mesh: Mesh, gate: Gate, setting: Setting, own_stream: Callable[..., Any]
+) -> None:
+    """All of the module but the described `models`. Nothing is decided until a block is first called."""
+    readers = [model for model in hf_models(anatomy.model).values() if model.main_input_name == "input_ids"]
+    described = {part for model in readers for part in model.modules()}
+    plan = read_plan(anatomy, described)
+    if mesh.degrees.context == 1:
+        run_layers(anatomy, setting)
+        return
+    sharding = Sharding(plan, mesh, setting, own_stream, bool(models))
+    stacks = [StackState(blocks) for blocks in plan.stacks]
+    for stack in stacks:
+        for block in stack.blocks:
+            wrap_forward(block, partial(_inside, block, stack, own_stream))
+    forwards = {block: block.forward for stack in stacks for block in stack.blocks}
+    run_layers(anatomy, setting)
+    for stack in stacks:
+        for block in stack.blocks:
+            wrap_forward(block, _Outside(block, stack, forwards[block], sharding))
+    for owner in _owners(anatomy.model, forwards):
+        wrap_forward(owner, _gathering)
+    if not models:
+        gate.after_first_update.append(sharding.warn_if_idle)
+
+
+@dataclass(eq=False)
+class _Passage:
+    """Recomputation, offloading and the memory budget see plain tensors. This takes their places past them."""
+
+    layout: Layout  # for the budget, since what attention saves depends on it
+    inputs: Places
+    outputs: list[Place | None] = field(default_factory=list)
+
+
+def _inside(
+    block: nn.Module,
+    stack: StackState,
+    own_stream: Callable[..., Any],
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if (passage := kwargs.pop(_PASSAGE, None)) is not None:
+        return _resume(forward, Call(block, args, kwargs), passage)
+    if torch.compiler.is_compiling() or not (block.training and True in stack.left_alone):
+        return forward(*args, **kwargs)
+    with rng.OwnDropout(own_stream):
+        return forward(*args, **kwargs)
+
+
+@torch.compiler.disable(reason="the block's tokens are sharded by lit_cp")
+def _resume(forward: Callable[..., Any], call: Call, passage: _Passage) -> Any:
+    places, outputs = passage.inputs, []
+    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x)
+    share = next(iter(places.values())).share
+
+    def stored(x: Tensor) -> Tensor:
+        outputs.append(x.place if isinstance(x, Sharded) else None)
+        return local(x) if isinstance(x, Sharded) else x
+
+    outer, share.block = share.block, call.module
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            is_local = share.styles.get(call.module) == "local" and (place := common_place(call)) is not None
+            out = run_locally(forward, call, place) if is_local and place else call.to(forward)
+    finally:
+        share.block = outer
+    (out,) = mapped(Call(call.module, (out,), {}), lambda _, x: stored(x)).args
+    passage.outputs = outputs
+    return out
+
+
+@dataclass(eq=False)
+class _Outside:
+    """The outermost wrapper of a block's forward."""
+
+    block: nn.Module
+    stack: StackState
+    own_forward: Callable[..., Any]
+    sharding: Sharding
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call, is_compiled = Call(self.block, args, kwargs), torch.compiler.is_compiling()
+        has_layout = any(isinstance(x, Layout) for x in (*args, *kwargs.values()))
+        if has_layout and not is_compiled:
+            self.sharding.leave_alone(self.stack, True, False)
+        if has_layout or self.block.training in self.stack.left_alone:
+            return forward(*args, **kwargs) if is_compiled else gathered_call(call).to(forward)
+        ran, result = self._run(forward, call, is_compiled)
+        return result if ran else forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _run(self, forward: Callable[..., Any], call: Call, is_compiled: bool) -> tuple[bool, Any]:
+        given = self.sharding.prepare(call, self.stack, self.own_forward)
+        if given is call:
+            return False, None
+        places = {number: x.place for number, x in enumerate(tensors(given)) if isinstance(x, Sharded)}
+        if not places:
+            return True, given.to(forward)
+        share = next(iter(places.values())).share
+        assert isinstance(share, RankShare)
+        passage, plain = _Passage(share.layout, places), mapped(given, lambda n, x: local(x) if n in places else x)
+        out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
+        at = passage.outputs
+        out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))
+        is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()
+        if is_compiled or saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
+            self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
+            self.sharding.warn(message, message)
+        gathers = self.stack.gathers_always or self.block is self.stack.blocks[-1]
+        return True, (gathered_call(out) if gathers else out).args[0]
+
+
+def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:
+    """The modules whose own forward calls the blocks."""
+
+    def calls_blocks(module: nn.Module) -> bool:
+        return any(
+            child in blocks or (type(child).forward is nn.Module.forward and calls_blocks(child))
+            for child in module.children()
+        )
+
+    return [part for part in root.modules() if type(part).forward is not nn.Module.forward and calls_blocks(part)]
+
+
+def _gathering(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For what leaves a stack before its end, such as each layer's hidden states."""
+    out = forward(*args, **kwargs)
+    return out if torch.compiler.is_compiling() or stand_ins((args, kwargs)) else all_whole(out)
