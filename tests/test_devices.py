@@ -1,6 +1,7 @@
 """The same checks on the CPU and, where there is one, on a GPU that several ranks share over gloo."""
 
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from lit_cp.kernels.choose import KERNELS
 from tests import ranks
 from tests.context.sharded import attend, errors
 from tests.context.test_attention import dropout_masks
+from tests.models.test_experts import mixture
+from tests.models.test_hybrids import hybrid
 from tests.oracle import Case
 from tests.strategy.test_training import relative_update_error
 from tests.training import Module, PoolEnvironment, one_process, samples, trainer
@@ -92,13 +95,14 @@ def test_attention_never_waits_for_the_gpu():
 
 
 BF16_ERROR = 0.05
+TF32_ERROR = 0.01  # Triton's scans multiply fp32 tensors in TF32
 
 
-def error_of(weights):
-    return relative_update_error(weights, one_process(Module, samples(form="packed")), Module().state_dict())
+def error_of(weights, make=Module):
+    return relative_update_error(weights, one_process(make, samples(form="packed")), make().state_dict())
 
 
-def fit_on_one_device(device, strategy):
+def fit_on_one_device(device, strategy, make=Module, precision="bf16-mixed"):
     """Each rank poses as a node with one device."""
 
     class OneDeviceEach(PoolEnvironment):
@@ -108,9 +112,9 @@ def fit_on_one_device(device, strategy):
         def node_rank(self):
             return dist.get_rank()
 
-    module, place = Module(), {"accelerator": device, "devices": 1, "num_nodes": dist.get_world_size()}
+    module, place = make(), {"accelerator": device, "devices": 1, "num_nodes": dist.get_world_size()}
     run = trainer(
-        strategy | {"save_distributed_checkpoint": False}, plugins=[OneDeviceEach()], precision="bf16-mixed", **place
+        strategy | {"save_distributed_checkpoint": False}, plugins=[OneDeviceEach()], precision=precision, **place
     )
     run.fit(module, DataLoader(samples(form="packed"), 2))
     run.save_checkpoint("whole.ckpt")
@@ -122,6 +126,32 @@ def fit_on_one_device(device, strategy):
 def test_ranks_that_share_a_device_train_through_trainer(device, strategy):
     found = ranks.run(2, fit_on_one_device, device, strategy)[0]
     assert error_of(found) < BF16_ERROR
+
+
+def fit_with_installed_scans(device, strategy, make):
+    """Where a package of kernels is installed, it must pass its trial."""
+    with warnings.catch_warnings():
+        for module, package in (("fla", "flash-linear-attention"), ("mamba_ssm", "mamba-ssm")):
+            if find_spec(module):
+                warnings.filterwarnings("error", f"Scans run on .* since {package}")
+        return fit_on_one_device(device, strategy, make, "32-true")
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("make", "strategy"),
+    [
+        *((hybrid(family), {}) for family in ("qwen3_5", "kimi_linear", "mamba2")),
+        (mixture(), {"expert_parallel_size": 2}),
+        (mixture(), {"expert_parallel_size": 2, "tensor_parallel_size": 2}),
+    ],
+    ids=["gated delta", "Kimi delta", "Mamba-2", "experts", "experts and shared tokens"],
+)
+def test_scans_and_experts_on_ranks_that_share_a_device(device, make, strategy):
+    found = ranks.run(2, fit_with_installed_scans, device, strategy | {"check_model": False}, make)[0]
+    assert error_of(found, make) < TF32_ERROR
 
 
 def fused_parts_on(device, strategy):

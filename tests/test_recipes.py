@@ -134,6 +134,9 @@ def test_a_recipe_with_token_functions_has_the_dense_formulas_gradients(name):
     assert_same_weights(ranks.run(2, fit_with_sgd, name), module.state_dict())
 
 
+LABELLED = [text | {"label": label} for text, label in zip(TEXTS, ("short", "long"))]
+
+
 def run_script(folder, *command):
     done = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -143,9 +146,9 @@ def run_script(folder, *command):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.py")), ids=lambda path: path.stem)
 def test_recipe_runs_as_a_script(tmp_path, recipe):
-    tiny(vocab_size=257).save_pretrained(tmp_path / "model")
+    tiny("bert" if recipe.stem == "long_classifier" else "llama", vocab_size=257).save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    data = {"dpo": PAIRS, "grpo": [GROUP] * 2, "distil": TEXTS}.get(recipe.stem, [])
+    data = {"dpo": PAIRS, "grpo": [GROUP] * 2, "distil": TEXTS, "long_classifier": LABELLED}.get(recipe.stem, [])
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, data)))
     arguments = [*["model"] * (1 + (recipe.stem == "distil")), "data.jsonl"] if data else ["--steps=3"]
     assert "loss" in run_script(tmp_path, recipe, "--devices=2", *arguments)

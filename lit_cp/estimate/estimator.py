@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.estimate.empty_rank import tensor_slice
@@ -101,8 +101,8 @@ class Estimator:
         self.hardware, self.precision = hardware, precision
         self._per_node = min(hardware.devices, hardware.devices_per_node)
         self._slice = cache(lambda ranks: describe(adapt(tensor_slice(config, ranks))))
-        needs: dict[object, Any] = {}
-        self._trace = cache(lambda o, *sizes: trace(self._slice(o.tensor_parallel_size), o, *sizes, needs))
+        traced = partial(trace, needs={})
+        self._trace = cache(lambda o, *sizes: traced(self._slice(o.tensor_parallel_size), o, *sizes))
         whole = self._slice(1)
         if unknown := [mixer for mixer in whole.mixers if mixer.kind == "unknown"]:
             raise ValueError(f"{type(unknown[0].module).__name__} runs on gathered documents, and cannot be estimated.")
@@ -130,7 +130,7 @@ class Estimator:
         root, buffers = gathered_bytes(anatomy.model, anatomy.blocks, gathered, stored, experts)
         dealt = {p for part in anatomy.routed for p in part.parameters() if experts > 1}
 
-        def sizes(parameters: set[Tensor]) -> tuple[float, float]:
+        def sizes(parameters: set[nn.Parameter]) -> tuple[float, float]:
             return sum(map(torch.numel, parameters & dealt)) / experts, sum(map(torch.numel, parameters - dealt))
 
         parameters = set(anatomy.model.parameters())
@@ -222,7 +222,7 @@ class Estimator:
     ) -> list[Estimate]:
         """Experts stay, or go over a node or the job. Larger tensor sizes are tried only while they help."""
         has_plan = any("colwise" in region.styles.values() for region in self._slice(1).regions)
-        counts = [part.num_experts for part in self._slice(1).routed] or [1]
+        counts: list[Any] = [part.num_experts for part in self._slice(1).routed] or [1]
         experts = sorted({math.gcd(ranks, *counts) for ranks in (1, self._per_node, self.hardware.devices)})
         found: list[Estimate] = []
         for tensor in divisors(math.gcd(self._per_node, self.heads, self.kv_heads)) if has_plan else [1]:
@@ -246,8 +246,8 @@ class Estimator:
     def _longest(self, options: Options, guess: int | None) -> Estimate | None:
         """Memory is nearly linear in length, so secants close in on the limit in two or three traces."""
         unit, held = 1024 * int(options.context_parallel_size), self._weights(options)
-        fixed = (held.working, held.state) if options.cpu_offload else (held.working + held.state, 0.0)
-        last, best = Estimate(options, 0, *fixed, 0, 0, 0), None
+        on_host = held.state * options.cpu_offload
+        last, best = Estimate(options, 0, held.working + held.state - on_host, on_host, 0, 0, 0), None
         fits, fails = 0, int(min(self._bound(options), 2**31) // unit) + 1
         units = (guess or self._bound(options) / (16 if options.activation_offload else 3)) // unit
         while fails - fits > 1 and self.load(last) < 1 + last.seq_len:

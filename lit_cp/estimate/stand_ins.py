@@ -27,7 +27,7 @@ class SilentGroup(ContextParallelGroup):
         return x
 
     def route(self, sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]]) -> list[list[Tensor]]:
-        ties = [sum(x.flatten()[:0].sum() for x in by_rank) for by_rank in zip(*sends)]
+        ties = [torch.cat([x.flatten()[:0] for x in by_rank]).sum() for by_rank in zip(*sends)]
         return [[tie.expand(own[index]).clone() for own in shapes] for index, tie in enumerate(ties)]
 
     def agree(self, facts: dict[str, Any]) -> None:

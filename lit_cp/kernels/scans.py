@@ -45,5 +45,5 @@ class InPieces:
                         self.step, state, *next(pieces), use_reentrant=False, preserve_rng_state=False
                     )
                     outputs.append(out)
-                finals += [] if initial is None else [state]
+                finals += [] if initial is None or state is None else [state]
         return torch.cat(outputs, 1), torch.cat(finals) if finals else None

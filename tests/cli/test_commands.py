@@ -163,6 +163,16 @@ def test_estimate_prints_a_config_that_fits_and_parses(tmp_path):
     assert "Nothing fits" in call("estimate", tmp_path, "--devices=2", f"--seq-len={int(1.05 * longest)}")[1]
 
 
+@pytest.mark.slow
+def test_estimate_deals_out_a_hybrids_experts_where_a_layer_of_them_does_not_fit(tmp_path):
+    transformers.AutoConfig.for_model("qwen3_5_moe_text", num_hidden_layers=4, vocab_size=8192).save_pretrained(
+        tmp_path
+    )
+    printed, status = call("estimate", tmp_path, "--devices=4", "--seq-len=8192", "--memory=12")
+    chosen = yaml.safe_load(printed[printed.index("# The") :])["trainer"]["strategy"]["init_args"]
+    assert status == 0 and chosen["expert_parallel_size"] == 4
+
+
 def test_the_rate_warms_up_holds_and_decays():
     assert [rate_factor(step, 110, 10, 0.2) for step in (0, 9, 89, 99, 109)] == pytest.approx([0.1, 1, 1, 0.55, 0.1])
 

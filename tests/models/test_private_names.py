@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from peft.tuners.lora.variants import DoraLinearVariant
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from lit_cp.models.hf import private
 from tests.test_structure import PACKAGE
@@ -91,6 +92,22 @@ def test_the_experts_that_are_set_are_the_ones_that_run():
             model(ids)
         calls[implementation] = product.called
     assert calls == {"grouped_mm": True, "eager": False}
+
+
+def test_the_reference_of_a_scan_is_the_modeling_files_own_code():
+    hooked = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    found = private.reference_of(getattr(hooked, "args", [hooked])[0])  # a sharded model may have wrapped it
+    assert found.__code__.co_filename == modeling_qwen3_5.__file__ and "initial_state" in found.__code__.co_varnames
+
+
+def test_lora_on_some_experts_is_their_part_of_the_merged_weight():
+    model = with_lora(tiny("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
+    wrapper = next(filter(private.adapts_a_parameter, model.modules()))
+    experts = wrapper.get_base_layer()
+    found = private.with_lora_of(wrapper, "down_proj", experts.down_proj[2:5], slice(2, 5))
+    assert not torch.allclose(found, experts.down_proj[2:5])
+    model.merge_adapter()
+    torch.testing.assert_close(found, experts.down_proj[2:5])
 
 
 def test_a_family_with_attention_code_of_its_own_is_known():

@@ -190,7 +190,9 @@ class Boundary:
                 stack.callback(setattr, module, "pooler", pooler)
             local = self._run_backbone(forward, **local_inputs)
 
-        lazy = {name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()}
+        lazy: dict[str, Callable[[], Any]] = {
+            name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()
+        }
         if pooler is not None:
             lazy["pooler_output"] = self.later(lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True)
         if head is not None:

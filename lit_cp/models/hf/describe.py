@@ -38,9 +38,8 @@ def describe(model: PreTrainedModel) -> Anatomy:
     norms = tuple(child for child in outer if _is_norm(child) and _takes_one_tensor(child))
     head = describe_head(model, boundary)
     attentions = [m.module for stack in decoder for block in stack for m in block.mixers if m.kind == "attention"]
-    causal = getattr(config, "is_causal", True) and any(
-        getattr(part, "is_causal", True) for part in attentions or [None]
-    )
+    looks_back = not attentions or any(getattr(part, "is_causal", True) for part in attentions)
+    causal = looks_back and getattr(config, "is_causal", True)
     return Anatomy(model, decoder, boundary, tower, head, regions, repeatable=True, norms=norms, causal=bool(causal))
 
 

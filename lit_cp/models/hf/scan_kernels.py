@@ -89,7 +89,7 @@ class Kernels:
                 warn, self._warn = self._warn, lambda message: None
                 warn(
                     f"Scans run on transformers' reference code, which is exact but much slower, since "
-                    f"{family.package} {fault}. `pip install 'lit-cp[hybrid]'` installs the kernels."
+                    f"{family.package} {fault}. lit_cp's extra `hybrid` installs the kernels."
                 )
         return (family.at_once if self._verdicts.get(case) else InPieces(family.step))(tensors, runs, initial)
 

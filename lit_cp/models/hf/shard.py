@@ -21,7 +21,7 @@ def shard_model(
     **hooks: Any,
 ) -> tuple[Boundary, ShardedHead | None]:
     """`hooks` go to `Boundary`."""
-    boundary = Boundary(anatomy, group, gate, warn=setting.warn, shares=shares and shares.rows, **hooks)
+    boundary = Boundary(anatomy, group, gate, warn=setting.warn, shares=shares.rows if shares else None, **hooks)
     if anatomy.is_hybrid:
         shard_mixers(anatomy, setting.warn)
     if shares is not None:

@@ -8,7 +8,8 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.context.group import ContextParallelGroup
@@ -82,13 +83,13 @@ class Towers:
 
     def __init__(
         self,
-        owner: nn.Module,
+        owner: PreTrainedModel,
         group: ContextParallelGroup,
         run_own: Callable[..., Any],
         with_data_ranks: Callable[[Any], list[Any]],
         warn: Callable[[str], None],
     ) -> None:
-        self._owner, self._group = owner, group
+        self._owner, self._group, self._can_share = owner, group, owner.config.model_type in SHARED_TYPES
         self._run_own, self._with_data_ranks, self._warn = run_own, with_data_ranks, warn
         self._methods = {name: getattr(owner, name) for name in METHODS if hasattr(owner, name)}
         self._in_forward = self._in_step = False
@@ -119,7 +120,7 @@ class Towers:
         if not self._in_forward:
             return method(*args, **kwargs)
         inputs = by_name(method, args, kwargs)
-        items = Items.of(inputs) if self._owner.config.model_type in SHARED_TYPES else None  # type: ignore[union-attr]
+        items = Items.of(inputs) if self._can_share else None
         self._wait_for_turn(name, inputs if items is None else items.inputs_of(range(0)))
         if items is None and self._group.size > 1:
             warn, self._warn = self._warn, lambda message: None
