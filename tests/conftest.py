@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,10 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--require-slurm", action="store_true", help="fail the SLURM tests where they would be skipped")
     parser.addoption("--every-mode", action="store_true", help="run all combinations where slow tests take a sample")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what imports made need not be walked again
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Imported once by the process that test ranks are forked from, so that each of them starts at once."""
 
+import gc
 import importlib
 
 for name in (
@@ -15,3 +16,4 @@ for name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+gc.freeze()  # or each full collection in a rank would walk, and so copy, all that it shares with this process

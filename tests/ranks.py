@@ -1,5 +1,6 @@
 """Real gloo ranks for tests, from a pool of processes that is started once and shared."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -70,3 +71,4 @@ def _serve(pipe):
             reply = pickle.dumps((traceback.format_exc(), None))
         os.chdir("/")
         pipe.send_bytes(reply)
+        gc.collect()  # a gloo group's thread polls until the last cycle that holds the group is gone
