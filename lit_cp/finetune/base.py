@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.meter import StepMeter
 from lit_cp.finetune.optimizers import build_optimizer
-from lit_cp.finetune.pretrained import build_model, load_config
+from lit_cp.finetune.pretrained import build_model, freeze_towers, load_config
 from lit_cp.finetune.schedules import Schedule, is_class, named_schedule, rate_factor
 from lit_cp.models.hf.private import commit_of
 from lit_cp.strategy.trainer import ContextParallelStrategy
@@ -41,6 +41,8 @@ class FineTuned(LightningModule):
         optimizer_args: its arguments, but for lr and weight_decay.
         schedule: one of transformers', such as cosine, or a scheduler class, such as StepLR. It moves at every step.
         schedule_args: its arguments.
+        freeze_tower: do not train a vision-language model's vision tower, or any adapter in it.
+        with_tower: build the whole model, where text alone would train only its text part, as Qwen3.5's.
     """
 
     model: Any
@@ -63,6 +65,8 @@ class FineTuned(LightningModule):
         optimizer_args: dict[str, Any] | None = None,
         schedule: str | None = None,
         schedule_args: dict[str, Any] | None = None,
+        freeze_tower: bool = False,
+        with_tower: bool = False,
     ) -> None:
         super().__init__()
         if name == "":
@@ -82,14 +86,14 @@ class FineTuned(LightningModule):
         self.schedule, self.schedule_args = schedule, schedule_args or {}
         trial = nn.ParameterList([nn.Parameter(torch.zeros(2, 2))])  # so that a mistake shows before any rank starts
         self._optimise(trial, steps=warmup_steps + 2**20)
-        self.overrides = overrides
+        self.overrides, self.freeze_tower, self.with_tower = overrides, freeze_tower, with_tower or freeze_tower
         self.config = load_config(name, overrides, trust_remote_code, revision=revision)
         self.meter = StepMeter(self)
 
     @property
     def lit_cp_settings(self) -> dict[str, Any]:
         """Named on resume if they have changed. The strategy compares the model's name, config and adapters itself."""
-        names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta", "optimizer", "schedule")
+        names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta", "optimizer", "schedule", "freeze_tower")
         settings = {f"model.{name}": getattr(self, name, None) for name in names}
         restored = ["optimizer_args", *(["schedule_args", "lr", "weight_decay"] if is_class(self.schedule) else [])]
         if not is_class(self.schedule):
@@ -110,20 +114,25 @@ class FineTuned(LightningModule):
         in_shards = self.has_trainer and isinstance(self.trainer.strategy, ContextParallelStrategy)
         if in_shards and any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):
             in_shards = False  # it copies the model to a device, before any shard could be read
+        self.with_tower |= self.has_trainer and getattr(self.trainer.datamodule, "has_media", False)
         try:
-            self.model = build_model(self.name, self.config, self.lora, self.trust_remote_code, in_shards).train()
+            self.model = build_model(
+                self.name, self.config, self.lora, self.trust_remote_code, in_shards, with_tower=self.with_tower
+            ).train()
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             given = [f"model.{name}={value}" for name in ("overrides", "lora") if (value := getattr(self, name))]
             if not given:
                 raise
             raise ValueError(f"Cannot build the model with {' and '.join(given)}: {error}") from error
+        if self.freeze_tower:
+            freeze_towers(self.model)
         if self.name is not None and self.has_trainer and self.trainer.is_global_zero:  # so no save waits for the hub
             self._model_files = companions.of_model(self.name, commit_of(self.config) or self.revision)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """So that an export needs nothing of the base model."""
         checkpoint[companions.KEY] = {"model": self._model_files}
-        needed = {name: getattr(self, name) for name in ("name", "overrides", "lora", "revision")}
+        needed = {name: getattr(self, name) for name in ("name", "overrides", "lora", "revision", "with_tower")}
         checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, needed)  # by load_from_checkpoint
         checkpoint["optimised_by"] = self._optimised_by
 

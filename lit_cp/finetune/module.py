@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_cp.finetune import positions
 from lit_cp.finetune.base import FineTuned
+from lit_cp.finetune.batches import model_inputs
 from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
 from lit_cp.finetune.preferences import pair_losses, pair_margins
 from lit_cp.finetune.schedules import rate_factor as rate_factor
@@ -60,7 +61,8 @@ class CausalLM(FineTuned):
             losses = pair_losses(self._margins(batch, _log_probs(self.model, batch)), self.dpo_beta)
             loss, weight = losses.mean(), labels.new_tensor(len(losses))
         else:
-            loss, weight = self.model(**batch, use_cache=False).loss, (labels[:, 1:] != IGNORED).sum()
+            loss = self.model(**model_inputs(self.model, batch), labels=labels).loss
+            weight = (labels[:, 1:] != IGNORED).sum()
         places = batch.get("position_ids", torch.arange(labels.shape[1], device=labels.device))
         self.meter.add(loss, weight, places.expand_as(labels))
         return loss
@@ -114,5 +116,4 @@ class CausalLM(FineTuned):
 
 
 def _log_probs(model: nn.Module, batch: Batch) -> Tensor:
-    output = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
-    return token_log_probs(output, batch["labels"])
+    return token_log_probs(model(**model_inputs(model, batch)), batch["labels"])

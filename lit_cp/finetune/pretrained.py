@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     LlamaConfig,
     PreTrainedConfig,
@@ -25,9 +28,11 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from lit_cp.models.hf import private
 from lit_cp.models.hf.dequantise import quantisation
+from lit_cp.models.hf.describe import towers_in
 from lit_cp.models.hf.hub import once_a_node
 from lit_cp.models.hf.loading import lacking_weights
 from lit_cp.models.weights import fill_whole
+from lit_cp.transforms.modules import hf_models
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -97,15 +102,18 @@ def build_model(
     lora: Mapping[str, object] | None,
     trust_remote_code: bool,
     in_shards: bool,
+    *,
+    with_tower: bool = False,
 ) -> PreTrainedModel:
     """The model to train, inside peft's wrapper if there is `lora`.
 
-    With `in_shards` its weights are left for the strategy to read or make.
+    With `in_shards` its weights are left for the strategy to read or make. With `with_tower` a vision-language model
+    is built whole, even if AutoModelForCausalLM would take only its text part.
     """
     config = copy.copy(config)
     config.name_or_path = name or ""
     settings = None if lora is None else _lora_config(lora)
-    model = empty_model(config, trust_remote_code)
+    model = empty_model(config, trust_remote_code, with_tower=with_tower)
     if name is None and model.num_parameters() < BUILT_WHOLE:
         rank_zero_only(print)("model: a tiny Llama with fresh, random weights, since none is named")
         return _with_lora(AutoModelForCausalLM.from_config(config), settings)
@@ -117,21 +125,20 @@ def build_model(
         if (cause := needs_weights(settings) or obstacle(model := _with_lora(model, settings))) is None:
             return model
         _warn(f"LoRA with {cause} starts from the base weights, so every rank loads the whole model first.")
-    return _with_lora(_whole_model(name, config, trust_remote_code), settings)
+    return _with_lora(_whole_model(name, config, trust_remote_code, with_tower), settings)
 
 
-def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def empty_model(
+    config: PreTrainedConfig, trust_remote_code: bool = False, *, with_tower: bool = False
+) -> PreTrainedModel:
     """On the meta device, in fp32, with a copy of `config`. Under a strategy each rank then reads only its shards."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-        raise ValueError(
-            f"Model type {config.model_type!r} is not a causal language model, and only those are sharded."
-        )
+    auto = _auto_class(config, with_tower)
     name, commit = config.name_or_path, private.commit_of(config)
     quantisation(config, name or "The model")
 
     def build(**code: str | None) -> PreTrainedModel:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            return auto.from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code, **code
             )
 
@@ -144,6 +151,33 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> Pr
     return model
 
 
+def _auto_class(config: PreTrainedConfig, with_tower: bool) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False)
+    code = getattr(config, "auto_map", None) or {}
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or AutoModelForCausalLM.__name__ in code
+    if sees and (with_tower or not is_causal):
+        return AutoModelForImageTextToText
+    if not is_causal and not code:
+        raise ValueError(
+            f"Model type {config.model_type!r} is not a causal language model, and only those are sharded."
+        )
+    return AutoModelForCausalLM
+
+
+def has_tower(model: nn.Module) -> bool:
+    return any(hasattr(type(part), "get_image_features") for part in model.modules())
+
+
+def freeze_towers(model: nn.Module) -> None:
+    """A projector that stands between a tower and the text decoder is no part of the tower."""
+    if not (towers := [part for inner in hf_models(model).values() for part in towers_in(inner)]):
+        raise ValueError("model.freeze_tower is set, but the model has no vision tower. Leave it out.")
+    for part in towers:
+        part.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("With model.freeze_tower nothing is left to train: model.lora adapts only the tower.")
+
+
 def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:
     """Once it has been fetched, its class is registered, and `from_config` takes no `code_revision`."""
     reference = (getattr(config, "auto_map", None) or {}).get(AutoModelForCausalLM.__name__)
@@ -151,13 +185,15 @@ def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:
     return reference is not None and "--" not in reference and known.__module__.startswith("transformers.")
 
 
-def _whole_model(name: str | None, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+def _whole_model(
+    name: str | None, config: PreTrainedConfig, trust_remote_code: bool, with_tower: bool
+) -> PreTrainedModel:
     if name is None or quantisation(config, name):
-        fill_whole(model := empty_model(config, trust_remote_code))
+        fill_whole(model := empty_model(config, trust_remote_code, with_tower=with_tower))
         return model
     commit = private.commit_of(config)
     once_a_node(name, f"weights at {commit}", partial(private.weight_paths, name, config))
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = _auto_class(config, with_tower).from_pretrained(
         name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code, revision=commit,
         output_loading_info=True,
     )  # fmt: skip

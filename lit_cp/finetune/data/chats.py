@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from lit_cp.finetune.data.messages import Chat, Message
-from lit_cp.finetune.data.records import NOTHING, DataError, Example, Notes
+from lit_cp.finetune.data.messages import MARK, MEDIA, Chat, Message
+from lit_cp.finetune.data.records import NOTHING, DataError, Example, Medium, Notes
 from lit_cp.finetune.data.room import Room
 from lit_cp.finetune.data.template import THOUGHT, ChatTemplate
 
@@ -105,7 +105,7 @@ def _document(
         seen = prompt + reply.text
     if is_shortened and len(texts) > 2 and "".join(texts[:-1]) != template.prompt(_before(chat, last)):
         return None
-    example = Example("".join(texts), "chat", tuple(spans), stops=frozenset(stops))
+    example = Example("".join(texts), "chat", tuple(spans), stops=frozenset(stops), media=_media(_before(chat, last)))
     return _Document(example, len(texts) // 2, notes)
 
 
@@ -131,7 +131,12 @@ def _skip(chat: Chat, turns: deque[int]) -> int:
 def _with_ending(example: Example, chat: Chat, template: ChatTemplate) -> Example:
     """What the template writes after the last learnt turn, so that a plain chat is exactly its rendering."""
     whole = template.whole(chat)
-    return example._replace(text=whole) if whole.startswith(example.text) else example
+    return example._replace(text=whole) if whole.startswith(example.text) and _media(chat) == example.media else example
+
+
+def _media(chat: Chat) -> tuple[Medium, ...]:
+    """Without those whose marks were clipped."""
+    return tuple(x for m in chat.messages if MEDIA in m for x in m[MEDIA][: m["content"].count(MARK)])
 
 
 def _before(chat: Chat, turn: int) -> Chat:

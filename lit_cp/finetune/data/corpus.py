@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
@@ -12,14 +13,16 @@ from datasets.exceptions import DatasetGenerationError
 from transformers import PreTrainedTokenizerBase
 
 from lit_cp.finetune.data.layouts import LayoutName, Layouts
+from lit_cp.finetune.data.media import contents, files_of, stamp
 from lit_cp.finetune.data.packing import Piece, pieces, rows
 from lit_cp.finetune.data.readers import Reading
-from lit_cp.finetune.data.records import NOTHING, DataError, Example, Fields, Pair, Record, Tokens
+from lit_cp.finetune.data.records import NOTHING, DataError, Example, Fields, Medium, Pair, Record, Tokens
 from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.summary import Summary
 from lit_cp.finetune.data.tokens import PART, Encoder, digest
+from lit_cp.finetune.data.vision import Vision
 
-CACHE_VERSION = 3  # raise it when the same input would be packed differently
+CACHE_VERSION = 4  # raise it when the same input would be packed differently
 APART = "They have different losses: train on one kind and then on the other."
 
 _FEATURES = datasets.Features(
@@ -27,6 +30,8 @@ _FEATURES = datasets.Features(
     learnt=datasets.List(datasets.Value("bool")),
     lengths=datasets.List(datasets.Value("int32")),  # of the pieces in the row
     chosen=datasets.Value("int32"),  # in a row that is a pair, the tokens before the rejected answer
+    media=datasets.Value("string"),  # the row's images and videos in order, as JSON
+    files=datasets.List(datasets.Value("string")),  # those that they are read from
     summary=datasets.Value("string"),  # in the last row
 )
 
@@ -44,23 +49,40 @@ class Corpus:
         seq_len: int,
         column: str | None = None,
         layout: LayoutName | None = None,
+        *,
+        vision: Vision | None = None,
     ) -> None:
         if seq_len < 2:
             raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
         encoder = tokenizer if isinstance(tokenizer, Encoder) else Encoder(tokenizer)
-        self.source, self.seq_len, tokenizer = source, seq_len, encoder.tokenizer
+        self.source, self.seq_len, self.vision, tokenizer = source, seq_len, vision, encoder.tokenizer
         rules = encoder.digest, encoder.parse_special_tokens, tokenizer.chat_template, tokenizer.special_tokens_map
+        seen = vision and (vision.digest, [str(path.absolute().parent) for path in source.listing.read])
+        key = CACHE_VERSION, source.version(), rules, seq_len, column, layout, seen
+        builder = partial(_Builder, source, encoder, seq_len, column, layout, vision)
+        self._load(builder, key)
+        if self.summary.media and (now := self._media_stamp()) != self.summary.media_stamp:
+            self._load(builder, (key, now))
+
+    def _load(self, builder: Callable[[], "_Builder"], key: object) -> None:
         try:
             self.rows = datasets.Dataset.from_generator(
-                lambda: _Builder(source, encoder, seq_len, column, layout).table(),
+                lambda: builder().table(),
                 _FEATURES,
                 split=datasets.NamedSplit("tokenised"),
-                fingerprint=digest((CACHE_VERSION, source.version(), rules, seq_len, column, layout)),
-                writer_batch_size=max(1, 2**19 // seq_len),
+                fingerprint=digest(key),
+                writer_batch_size=max(1, 2**19 // self.seq_len),
             ).with_format("numpy")
         except DatasetGenerationError as error:
             raise error.__cause__ or error from None
         self.summary = Summary.from_json(str(self.rows[-1]["summary"]))
+
+    def _media_stamp(self) -> str:
+        """Which images the data names is known only once it has been read."""
+        stamps = hashlib.sha256()
+        for rows_at_once in self.rows.select_columns("files").with_format(None).iter(1024):
+            stamps.update(b"".join(stamp(file) for files in rows_at_once["files"] for file in files))
+        return stamps.hexdigest()
 
     def describe(self) -> str:
         """The source with its counts, and the files that are left out."""
@@ -82,11 +104,18 @@ class Corpus:
 
 class _Builder:
     def __init__(
-        self, source: Source, encoder: Encoder, seq_len: int, column: str | None, layout: LayoutName | None
+        self,
+        source: Source,
+        encoder: Encoder,
+        seq_len: int,
+        column: str | None,
+        layout: LayoutName | None,
+        vision: Vision | None,
     ) -> None:
-        self._source, self._encoder, self._seq_len = source, encoder, seq_len
-        self._summary, self._contents = Summary(), hashlib.sha256()
-        self._layouts = Layouts(encoder, seq_len, column, layout, self._summary.notes)
+        self._source, self._encoder, self._seq_len, self._vision = source, encoder, seq_len, vision
+        self._summary, self._contents, self._stamps = Summary(), hashlib.sha256(), hashlib.sha256()
+        self._stray = ""  # the first chat that has an image's token and no image
+        self._layouts = Layouts(encoder, seq_len, column, layout, self._summary.notes, vision=vision)
 
     def table(self) -> Iterator[dict[str, Any]]:
         summary, held = self._summary, None
@@ -97,7 +126,11 @@ class _Builder:
             summary.sequences += 1
             summary.tokens += len(row["ids"])
             summary.labelled += int(row["learnt"].sum())
-            summary.highest_token = max(summary.highest_token, int(row["ids"].max()))
+            replaced = self._vision.sight.placeholders if self._vision and row["media"] else ()  # never embedded
+            summary.highest_token = max(summary.highest_token, int(row["ids"][~np.isin(row["ids"], replaced)].max()))
+            self._stamps.update(b"".join(map(stamp, row["files"])))
+        if self._stray and summary.media:
+            raise DataError(f"{self._stray}. Give it its image, or remove the token.")
         if held is None or not summary.labelled:
             raise DataError(
                 f"{self._source} has no labelled token to train on: its texts or completions are empty, its chats have "
@@ -105,6 +138,7 @@ class _Builder:
                 "--data.seq_len." + "".join(f" {count:,} {note}." for note, count in summary.notes.items())
             )
         summary.digest, summary.hub_part = self._contents.hexdigest()[:32], self._source.hub_part()
+        summary.media_stamp = self._stamps.hexdigest()
         yield held | {"summary": summary.to_json()}
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -128,9 +162,19 @@ class _Builder:
                     if are_pairs not in (None, isinstance(example, Pair)):
                         raise DataError(f"{place}, mixes preference pairs with other data. {APART}")
                     are_pairs = isinstance(example, Pair)
+                    self._note_stray_tokens(example, place)
                     yield example
             except RecursionError as error:
                 raise DataError(f"{place}, is nested too deeply. Flatten it.") from error
+
+    def _note_stray_tokens(self, example: Example | Tokens | Pair, place: str) -> None:
+        """In a row with images, the model would take such a token for a part of one."""
+        for each in [*example.chosen, *example.rejected] if isinstance(example, Pair) else [example]:
+            if self._vision is None or not isinstance(each, Example) or each.kind == "text" or each.media:
+                continue
+            if token := self._vision.placeholder_in(each.text, self._encoder.tokenizer):
+                self._stray = self._stray or f"{place}, has {token} in its text, but no image"
+                self._summary.notes[f"document(s) have {token} in their text, but no 'images' column"] += 1
 
     def _digest(self, fields: Fields) -> None:
         """A long text or list is taken in parts, so that it is never copied whole."""
@@ -141,11 +185,23 @@ class _Builder:
                 self._contents.update(part.encode())
 
     def _pieces(self, examples: Iterable[Example | Tokens]) -> Iterator[Piece]:
-        def noting_stops(example: Example | Tokens) -> Example | Tokens:
-            self._summary.stop_tokens.update(example.stops if isinstance(example, Example) else ())
-            return example
+        return pieces(self._encoder.tokens(map(self._prepared, examples), self._summary.notes), self._seq_len)
 
-        return pieces(self._encoder.tokens(map(noting_stops, examples), self._summary.notes), self._seq_len)
+    def _prepared(self, example: Example | Tokens) -> Example | Tokens:
+        """Notes the tokens that end its turns. One with images is tokenised here, with the processor."""
+        if isinstance(example, Tokens):
+            return example
+        self._summary.stop_tokens.update(example.stops)
+        if self._vision is None or not example.media:
+            return example
+        tokens = self._vision.tokens(example, self._encoder, self._summary.notes)
+        for frame in (frame for medium in example.media for frame in medium.frames):
+            self._contents.update(contents(frame))
+        if not tokens.learnt[: self._seq_len].any():
+            self._summary.notes[
+                "chat(s) are dropped, since their images and prompt fill a sequence. Raise --data.seq_len"
+            ] += 1
+        return tokens
 
     def _keep(self, piece: Piece) -> bool:
         """A piece's first token is never predicted. One token that ends a split document is kept all the same."""
@@ -170,4 +226,10 @@ def _row(row: list[Piece]) -> dict[str, Any]:
     lengths, learnt = [len(piece.ids) for piece in row], np.concatenate([piece.learnt for piece in row])
     learnt[np.cumsum([0, *lengths[:-1]])] = False
     ids = np.concatenate([piece.ids for piece in row])
-    return {"ids": ids, "learnt": learnt, "lengths": lengths, "chosen": 0, "summary": ""}
+    media = [medium for piece in row for medium in piece.media]
+    shown = {"media": json.dumps(media) if media else "", "files": files_of(media)}
+    return {"ids": ids, "learnt": learnt, "lengths": lengths, "chosen": 0, "summary": ""} | shown
+
+
+def media_in(row: dict[str, Any]) -> list[Medium]:
+    return [Medium(kind, tuple(frames), *rest) for kind, frames, *rest in json.loads(str(row["media"]) or "[]")]

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lit_cp.finetune.data.chats import chat_examples
-from lit_cp.finetune.data.messages import Chat, Message, messages_of, tools_of, unlearnt
+from lit_cp.finetune.data.media import COLUMNS, with_media
+from lit_cp.finetune.data.messages import MEDIA, Chat, Message, messages_of, tools_of, unlearnt
 from lit_cp.finetune.data.records import (
     MOST_CHARACTERS,
     NOTHING,
@@ -27,6 +28,7 @@ from lit_cp.finetune.data.records import (
 from lit_cp.finetune.data.room import Room
 from lit_cp.finetune.data.template import ChatTemplate, plain_template
 from lit_cp.finetune.data.tokens import PART, Encoder
+from lit_cp.finetune.data.vision import Vision
 from lit_cp.transforms.outputs import IGNORED
 
 LayoutName = Literal["messages", "completion", "text", "pairs", "sharegpt", "alpaca", "tokens"]
@@ -35,9 +37,9 @@ LayoutName = Literal["messages", "completion", "text", "pairs", "sharegpt", "alp
 class _Row:
     """A record's cells, by their names in any letter case. A blank cell is None."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields, self._spellings = fields, dict[str, list[str]]()
-        for name in fields:
+    def __init__(self, record: Record) -> None:
+        self.record, self._fields, self._spellings = record, record.fields, dict[str, list[str]]()
+        for name in record.fields:
             self._spellings.setdefault(str(name).strip().lower(), []).append(name)
 
     def __contains__(self, name: str) -> bool:
@@ -51,6 +53,11 @@ class _Row:
         if isinstance(value, Repeated):
             raise DataError(f"the header has {value.times} columns named {name!r}. Rename all but one.")
         return None if value in ("", []) else value
+
+    @property
+    def lists_media(self) -> bool:
+        names = (name for column in COLUMNS for name in self._spellings.get(column, ()))
+        return any(self._fields[name] not in (None, "", [], "[]") for name in names)
 
     def text(self, name: str) -> str:
         if not isinstance(self[name], str | None):
@@ -68,8 +75,16 @@ class Layouts:
     """`column` or `layout` chooses what is trained on. Otherwise it is the first of LAYOUTS that a record fills."""
 
     def __init__(
-        self, encoder: Encoder, seq_len: int, column: str | None, layout: LayoutName | None, notes: Notes
+        self,
+        encoder: Encoder,
+        seq_len: int,
+        column: str | None,
+        layout: LayoutName | None,
+        notes: Notes,
+        *,
+        vision: Vision | None = None,
     ) -> None:
+        self._encoder, self._vision = encoder, vision
         self._tokenizer, self._column, self._notes = encoder.tokenizer, column, notes
         self._layouts = {name: each for name, each in LAYOUTS.items() if layout in (None, name)}
         self._plain = None if self._tokenizer.chat_template else plain_template(bool(encoder.start))
@@ -82,7 +97,7 @@ class Layouts:
         return frozenset(name.strip().lower() for name in names)
 
     def examples(self, record: Record) -> Iterator[Example | Tokens | Pair]:
-        row = _Row(record.fields)
+        row = _Row(record)
         if not (self._column in row if self._column else self._present(row)):
             wanted = [(self._column,)] if self._column else [each.columns for each in self._layouts.values()]
             raise DataError(
@@ -92,10 +107,19 @@ class Layouts:
             )
         if any(isinstance(value, str) and len(value) > MOST_CHARACTERS for value in record.fields.values()):
             raise too_long(record.place)
+        if self._vision is None and row.lists_media:
+            self._notes["row(s) are read without their images or videos, since the model reads only text"] += 1
         try:
             yield from self._named_column(row, self._column) if self._column else self._first_filled(row)
         except DataError as error:
             raise DataError(f"{record.place}: {error}") from error
+
+    def _shows_media(self, row: _Row) -> bool:
+        return self._vision is not None and row.lists_media
+
+    def _note_unread_media(self, row: _Row) -> None:
+        if self._shows_media(row):
+            self._notes["row(s) are read without their images or videos, since only a chat can hold them"] += 1
 
     def _present(self, row: _Row) -> list[str]:
         return [name for name, layout in self._layouts.items() if all(column in row for column in layout.columns)]
@@ -119,13 +143,14 @@ class Layouts:
         return self._conversation(row, name) if isinstance(value, list) or is_json else self._text(row, name)
 
     def _text(self, row: _Row, name: str = "text") -> Iterator[Example]:
+        self._note_unread_media(row)
         yield _checked(Example(row.text(name)))
 
     def _conversation(self, row: _Row, name: str) -> Iterator[Example]:
         return self._chat(row, row.messages(name))
 
     def _completion(self, row: _Row) -> Iterator[Example]:
-        if isinstance(row["prompt"], list) or isinstance(row["completion"], list):
+        if isinstance(row["prompt"], list) or isinstance(row["completion"], list) or self._shows_media(row):
             return self._chat(row, unlearnt(row.messages("prompt", "user")) + row.messages("completion", "assistant"))
         return iter([self._completed(row.text("prompt"), row.text("completion"))])
 
@@ -145,7 +170,7 @@ class Layouts:
             return
         asked = next((name for name in ("prompt", "question", "conversations", "messages") if row[name]), "prompt")
         is_text = asked in ("prompt", "question") and all(isinstance(row[n], str | None) for n in (asked, *names))
-        if is_text and not row["instruction"] and not row["system"]:
+        if is_text and not row["instruction"] and not row["system"] and not self._shows_media(row):
             prompt, texts = row.text(asked), [row.text(name) for name in names]
             shared = 0 if prompt else len(os.path.commonprefix(texts).rstrip(" "))  # noqa: RUF071
             chosen, rejected = ([self._completed(prompt + text[:shared], text[shared:])] for text in texts)
@@ -161,6 +186,7 @@ class Layouts:
         yield Pair(chosen, rejected)
 
     def _tokens(self, row: _Row, name: str = "input_ids") -> Iterator[Example | Tokens]:
+        self._note_unread_media(row)
         ids = _integers(row, name)
         if not len(ids):
             yield NOTHING
@@ -194,8 +220,18 @@ class Layouts:
             self._notes["chat(s) are read without their 'tools' or 'functions', which are not JSON schemas"] += 1
         if tools:
             settings = settings | {"tools": tools}
-        template = self._template(self._plain or self._tokenizer.get_chat_template(None, tools or None))
-        return map(_checked, chat_examples(Chat(messages, settings), template, self._room, self._notes))
+        source, vision = self._plain or self._tokenizer.get_chat_template(None, tools or None), self._vision
+        if vision is not None:
+            messages = [*map(vision.adapted, with_media(messages, {name: row[name] for name in COLUMNS}, row.record))]
+        if any(MEDIA in message for message in messages):
+            if vision is None:
+                raise DataError(
+                    "a message's content must be text or parts of text, since the model reads no images or videos. "
+                    "Remove that part, or name a vision-language model."
+                )
+            source = vision.template or source
+        examples = chat_examples(Chat(messages, settings), self._template(source), self._room, self._notes)
+        return (x if vision is None else vision.opened(x, self._encoder) for x in map(_checked, examples))
 
 
 class _Layout(NamedTuple):

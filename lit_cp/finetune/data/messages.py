@@ -7,6 +7,8 @@ from lit_cp.finetune.data.records import DataError, decoded
 
 # Has a "role" and a text "content". An assistant's may have "tool_calls", "reasoning_content" and a "weight" of 0.
 Message = dict[str, Any]
+# A message with images or videos lists them under MEDIA, and its content has a MARK where each one stands.
+MEDIA, MARK = "Media", "\ufdd0"  # the data's own keys are put in lower case, and Unicode keeps this one out of text
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -14,12 +16,24 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_MEDIA_KINDS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
 _NO_CALLS = ("", "none", "nan", "n/a")  # as tables and dataframes write an absent value
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     settings: dict[str, Any]  # the template's other variables, `tools` among them
+
+
+class Part(NamedTuple):
+    """An image or a video, as the record gives it."""
+
+    kind: str
+    given: Any = None  # None if it is in a column
+    fps: Any = None
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
@@ -42,6 +56,17 @@ def unlearnt(messages: list[Message]) -> list[Message]:
     return [message | {"weight": 0} for message in messages]
 
 
+def in_parts(message: Message, always: bool) -> Message:
+    """As a processor's template reads it. Unless `always`, one of text alone stays as it is."""
+    if MEDIA not in message and not (always and isinstance(message["content"], str)):
+        return message
+    first, *rest = message["content"].split(MARK) if MEDIA in message else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for medium, text in zip(message.get(MEDIA, ()), rest):
+        parts += [{"type": medium.kind}, *([{"type": "text", "text": text}] if text else [])]
+    return message | {"content": parts}
+
+
 def _message(given: Any) -> Message:
     fields = {str(name).strip().lower(): value for name, value in given.items()} if isinstance(given, dict) else {}
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
@@ -57,7 +82,9 @@ def _message(given: Any) -> Message:
     message = {name: value for name, value in fields.items() if value is not None} | {"role": _ROLES.get(role, role)}
     if message["role"] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    message["content"], thoughts = _text_and_thoughts(content)
+    message["content"], thoughts, media = _read_content(content)
+    if media:
+        message[MEDIA] = media
     if not isinstance(reasoning, str | None):
         message["unread_reasoning"], reasoning = reasoning, None
     if (reasoning or thoughts).strip():
@@ -84,18 +111,24 @@ def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _text_and_thoughts(content: Any) -> tuple[str, str]:
+def _read_content(content: Any) -> tuple[str, str, list[Part]]:
+    """Its text, its thoughts, and its images and videos."""
     if isinstance(content, str | None):
-        return content or "", ""
-    texts, thoughts = list[str](), list[str]()
+        return content or "", "", []
+    texts, thoughts, media = list[str](), list[str](), list[Part]()
     for part in _as_list(content):
         fields = part if isinstance(part, dict) else {"text": part}
-        kind = fields.get("type", "text")
+        kind = fields.get("type", next((key for key in _MEDIA_KINDS if fields.get(key)), "text"))
+        if medium := _MEDIA_KINDS.get(str(kind)):
+            keys = (medium, f"{medium}_url", "path", "url", "frames", "bytes")
+            media.append(Part(medium, next((fields[key] for key in keys if fields.get(key)), None), fields.get("fps")))
+            texts.append(MARK)
+            continue
         text = fields.get("text", fields.get(str(kind)))
         if kind not in ("text", "input_text", "output_text", "refusal", *_REASONING) or not isinstance(text, str):
             raise DataError(f"a message's content must be text or parts of text; got {part!r:.80}. Remove that part.")
         (thoughts if kind in _REASONING else texts).append(text)
-    return "".join(texts), "".join(thoughts)
+    return "".join(texts), "".join(thoughts), media
 
 
 def _call(given: Any) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from lit_cp.finetune.data.corpus import Corpus
+from lit_cp.finetune.data.corpus import Corpus, media_in
+from lit_cp.finetune.data.vision import Vision
 from lit_cp.transforms.outputs import IGNORED
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]  # tensors; and in a sequence that has any, its images and videos under "media"
 
 
 class Sequences(Dataset[Batch]):
@@ -35,13 +35,20 @@ class Sequences(Dataset[Batch]):
         row = self.corpora[int(self._ends.searchsorted(index, "right"))].rows[int(self.rows[index])]
         ids, learnt = torch.tensor(row["ids"], dtype=torch.long), torch.tensor(row["learnt"]) & is_real
         positions = torch.cat([torch.arange(length) for length in row["lengths"]])
-        sequence = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~learnt, IGNORED)}
+        sequence: Batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~learnt, IGNORED)}
+        if media := media_in(row):
+            sequence["media"] = media
         return sequence | ({"rejected": torch.arange(len(ids)) >= int(row["chosen"])} if row["chosen"] else {})
 
 
-def collate(sequences: list[Batch]) -> Batch:
+def collate(sequences: list[Batch], *, vision: Vision | None = None) -> Batch:
     """A batch is one row, and needs no padding: restarting positions keep its documents apart."""
-    return {name: torch.cat([sequence[name] for sequence in sequences])[None] for name in sequences[0]}
+    batch = {name: torch.cat([each[name] for each in sequences])[None] for name in sequences[0] if name != "media"}
+    if not (media := [medium for sequence in sequences for medium in sequence.get("media", ())]):
+        return batch
+    if vision is None:
+        raise ValueError("These sequences hold images. Use TextData's loaders, or collate with vision=data.vision.")
+    return batch | vision.inputs(batch["input_ids"][0], media)
 
 
 def draws(sequences: Sequences, weights: Sequence[float] | None) -> list[int]:

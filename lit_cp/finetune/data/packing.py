@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_cp.finetune.data.records import Tokens
+from lit_cp.finetune.data.records import Medium, Tokens
 from lit_cp.finetune.data.tokens import batches
 
 WINDOW_ROWS = 64  # pieces are packed this many rows' worth at a time
@@ -19,11 +19,15 @@ class Piece(NamedTuple):
     learnt: np.ndarray
     kind: str
     document_tokens: int | None  # the whole document's length, on its last piece
+    media: tuple[Medium, ...] = ()
 
 
 def pieces(stretches: Iterable[Tokens], seq_len: int) -> Iterator[Piece]:
     ids, learnt, length = np.empty(0, np.int32), np.empty(0, bool), 0  # of the document that is being read
     for stretch in stretches:
+        if stretch.media:
+            yield _with_whole_media(stretch, seq_len)
+            continue
         room = None if stretch.kind == "text" else seq_len - len(ids)
         ids, learnt = np.concatenate([ids, stretch.ids[:room]]), np.concatenate([learnt, stretch.learnt[:room]])
         length += len(stretch.ids)
@@ -33,6 +37,15 @@ def pieces(stretches: Iterable[Tokens], seq_len: int) -> Iterator[Piece]:
         if stretch.is_last:
             yield Piece(ids, learnt, stretch.kind, length)
             ids, learnt, length = ids[:0], learnt[:0], 0
+
+
+def _with_whole_media(document: Tokens, seq_len: int) -> Piece:
+    """One that is too long ends with the last learnt token that fits. That is in an answer, so never in an image."""
+    stop = len(document.ids)
+    if stop > seq_len:
+        stop = int(document.learnt[:seq_len].nonzero()[0].max(initial=-1)) + 1
+    media = tuple(medium for end, medium in document.media if end <= stop)
+    return Piece(document.ids[:stop], document.learnt[:stop], document.kind, len(document.ids), media)
 
 
 def rows(all_pieces: Iterable[Piece], seq_len: int) -> Iterator[list[Piece]]:

@@ -47,7 +47,7 @@ def read(path: Path, reading: Reading) -> Iterator[Record | TextPart]:
             raise DataError(f"{path} was never downloaded: it is only a Git LFS pointer. Run `git lfs pull`.")
         for item in READERS.get(suffix(path), _text)(path, reading):
             empty = False
-            yield item
+            yield item._replace(folder=path.parent) if isinstance(item, Record) else item
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except DataError:
@@ -339,10 +339,22 @@ def _arrow(path: Path, reading: Reading) -> Iterator[Record]:
 def _decoded_rows(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Fields]:
     """`datasets` keeps values of mixed types as JSON text, and notes that in the schema."""
     features = datasets.Features.from_arrow_schema(schema)
+    _leave_images_encoded(features)
     for batch in batches:
         step = _rows_at_once(batch.nbytes // max(len(batch), 1))
         for start in range(0, len(batch), step):
             yield from map(features.decode_example, batch.slice(start, step).to_pylist())
+
+
+def _leave_images_encoded(feature: object) -> None:
+    """To decode one, `datasets` would open its path from the working folder, or fetch its URL."""
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):  # a list's
+        _leave_images_encoded(feature.feature)
 
 
 def _rows_at_once(row_bytes: int) -> int:

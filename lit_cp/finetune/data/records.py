@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,12 +20,22 @@ class DataError(ValueError):
 class Record(NamedTuple):
     place: str
     fields: Fields
+    folder: Path = Path()  # where the relative paths in it start
 
 
 class Repeated(NamedTuple):
     """Stands for the cells under a name that a table's header has more than once. Only to read it is an error."""
 
     times: int
+
+
+class Medium(NamedTuple):
+    """An image or a video. Its pixels are read only when they are needed."""
+
+    kind: str
+    frames: tuple[str, ...]  # absolute paths, or data: URLs
+    fps: float | None
+    place: str  # of its record
 
 
 class Example(NamedTuple):
@@ -35,6 +46,7 @@ class Example(NamedTuple):
     learnt: tuple[tuple[int, int], ...] = ()  # character spans, in order; all of a plain text is learnt
     is_last: bool = True  # False where the document goes on in the next example
     stops: frozenset[str] = frozenset()  # the tokens that end its learnt turns
+    media: tuple[Medium, ...] = ()  # those that its placeholders stand for
 
 
 class TextPart(NamedTuple):
@@ -54,6 +66,7 @@ class Tokens(NamedTuple):
     learnt: np.ndarray
     kind: str  # "text" may be split over sequences; the others are cut, since their rest would lack the prompt
     is_last: bool = True
+    media: tuple[tuple[int, Medium], ...] = ()  # each after the place where its tokens end. Only in a whole document
 
 
 class Pair(NamedTuple):

@@ -18,6 +18,8 @@ class Summary:
     longest: int = 0
     highest_token: int = 0
     pairs: int = 0
+    media: Counter[str] = field(default_factory=Counter)  # images and videos
+    media_stamp: str = ""  # of their files, when they were read
     kinds: Counter[str] = field(default_factory=Counter)  # "dropped" counts examples with nothing to learn
     lengths: Counter[int] = field(default_factory=Counter)  # documents, by the next power of two
     stop_tokens: Counter[str] = field(default_factory=Counter)  # documents that learn each as the end of a turn
@@ -27,15 +29,17 @@ class Summary:
 
     def __str__(self) -> str:
         dropped = self.kinds["dropped"]
+        extras = {"preference pairs": self.pairs, "images": self.media["image"], "videos": self.media["video"]}
         return (
             f"{self.kinds.total() - dropped:,} documents, {self.tokens:,} tokens ({self.labelled:,} labelled) "
             f"in {self.sequences:,} sequences; {self.split:,} split, {self.cut:,} cut, {dropped:,} dropped"
-        ) + (f"; {self.pairs:,} preference pairs" if self.pairs else "")
+        ) + "".join(f"; {count:,} {name}" for name, count in extras.items() if count)
 
     def count(self, piece: Piece, seq_len: int, is_kept: bool) -> None:
         if (length := piece.document_tokens) is None:
             return
         self.kinds[piece.kind if is_kept else "dropped"] += 1
+        self.media.update(medium.kind for medium in piece.media)
         if length:
             self.lengths[1 << (length - 1).bit_length()] += 1
         self.longest = max(self.longest, length)

@@ -16,7 +16,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lit_cp.finetune.data.messages import Chat, Message
+from lit_cp.finetune.data.messages import Chat, Message, in_parts
 from lit_cp.finetune.data.records import DataError, Notes, decoded
 
 _PLAIN = (
@@ -84,6 +84,10 @@ class ChatTemplate:
         whole = sorted(self._added | {THINK, THOUGHT}, key=len, reverse=True)
         self._longest, self._unit = len(whole[0]), re.compile("|".join([*map(re.escape, whole), "."]), re.DOTALL)
         self._writes_role = cache(self._try_role)
+        self._wants_parts = False  # LLaVA's template, for one, writes no content that is plain text
+        if _FIRST not in self._try(_ANSWER):
+            self._wants_parts = True
+            self._wants_parts = _FIRST in self._try(_ANSWER)
         if (answered := self._try(_ANSWER)) and _FIRST not in answered:
             raise DataError(f"the chat template does not write the assistant's text. {_FIX}.")
 
@@ -128,9 +132,10 @@ class ChatTemplate:
     def _render(self, chat: Chat, add_generation_prompt: bool = False) -> tuple[str, list[tuple[int, int]]]:
         wants_marks = self._has_marks and not add_generation_prompt
         fixed = {"add_generation_prompt": add_generation_prompt, "return_assistant_tokens_mask": wants_marks}
+        messages = [in_parts(message, self._wants_parts) for message in chat.messages]
         try:
             texts, marks = render_jinja_template(
-                [chat.messages], **self._variables | chat.settings | fixed, chat_template=self._source
+                [messages], **self._variables | chat.settings | fixed, chat_template=self._source
             )
         except TemplateSyntaxError as error:
             raise DataError(f"the chat template is not valid Jinja, at its line {error.lineno}: {error}") from error

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ from lit_cp.finetune.data.records import DataError
 from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.template import plain_template, read_template
 from lit_cp.finetune.data.tokens import Encoder, digest
+from lit_cp.finetune.data.vision import Vision
 from lit_cp.finetune.pretrained import load_tokenizer
+from lit_cp.finetune.processors import load_processor, sight_of
 
 
 class TextData(LightningDataModule):
-    """Text, prompts with completions, chats, tokens or preference pairs.
+    """Text, prompts with completions, chats, tokens or preference pairs. Chats may hold images and video frames.
 
     Args:
         path: a file, folder, glob or hub id, or a list of them. An entry may be an object with a path, a weight (its
@@ -83,11 +86,20 @@ class TextData(LightningDataModule):
         self.chat_template = None if chat_template is None else read_template(chat_template)
         if self.chat_template is not None:
             self.tokenizer.chat_template = self.chat_template
+        self.vision = None
+        if tokenizer is not None and (sight := sight_of(tokenizer, revision)) is not None:
+            load = partial(load_processor, tokenizer, trust_remote_code, revision)
+            self.vision = Vision(sight, load, self.chat_template or sight.template)
+            if not sight.has_causal_lm:
+                self._take_processors_template()
 
     @cached_property
     def corpora(self) -> list[Corpus]:
         """Built outside any collective, so that a long tokenisation cannot time the other ranks out."""
-        return [self._build(source, e.column, e.layout) for source, e in zip(self.sources, self._entries)]
+        corpora = [self._build(source, e.column, e.layout) for source, e in zip(self.sources, self._entries)]
+        if any(corpus.summary.media for corpus in corpora) and self._take_processors_template():
+            return self.corpora  # so that the chats without images are written in it too
+        return corpora
 
     @property
     def corpus(self) -> Corpus:
@@ -102,6 +114,14 @@ class TextData(LightningDataModule):
     def has_pairs(self) -> bool:
         """Whether the training data is preference pairs, which the built-in text never is."""
         return self.source.path is not None and bool(self.corpus.summary.pairs)
+
+    @property
+    def has_media(self) -> bool:
+        """Whether any chat holds an image or a video."""
+        if self.vision is None:
+            return False
+        trained = [] if self.source.path is None else self.corpora
+        return any(corpus.summary.media for corpus in [*trained, *filter(None, [self.val_corpus])])
 
     @cached_property
     def splits(self) -> tuple[Sequences, Sequences]:
@@ -129,13 +149,15 @@ class TextData(LightningDataModule):
         sequences = self.splits[0]
         order = self._data_ranks() | {"shuffle": self.shuffle, "seed": _seed()}
         sampler = MixingSampler(sequences.sizes, draws(sequences, self.weights), **order)
-        return StatefulDataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate)
+        return StatefulDataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=self._collate)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
         held_out, ranks = self._validation, self._data_ranks()
         sequences = Sequences(held_out.corpora, held_out.rows_of, padding=-len(held_out) % ranks["num_replicas"])
         sampler = DistributedSampler[int](sequences, **ranks, shuffle=False)
-        return DataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=collate) if len(sequences) else []
+        if not len(sequences):
+            return []
+        return DataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=self._collate)
 
     def state_dict(self) -> dict[str, Any]:
         stops = {token for corpus in self.corpora for token in corpus.summary.stop_tokens}
@@ -160,8 +182,19 @@ class TextData(LightningDataModule):
     def _encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.parse_special_tokens)
 
+    @property
+    def _collate(self) -> Callable[[list[Batch]], Batch]:
+        return partial(collate, vision=self.vision)
+
+    def _take_processors_template(self) -> bool:
+        """Whether that changed the tokenizer's."""
+        if self.vision is None or self.vision.template in (None, self.tokenizer.chat_template):
+            return False
+        self.tokenizer.chat_template = self.vision.template
+        return True
+
     def _build(self, source: Source, column: str | None, layout: LayoutName | None) -> Corpus:
-        corpus = Corpus(source, self._encoder, self.seq_len, column, layout)
+        corpus = Corpus(source, self._encoder, self.seq_len, column, layout, vision=self.vision)
         for warning in corpus.warnings():
             rank_zero_warn(warning)
         return corpus
@@ -194,6 +227,7 @@ class TextData(LightningDataModule):
             "tokenizer": self._encoder.digest,
             "chat_template": digest(self.tokenizer.chat_template) if has_chats else None,
             "parse_special_tokens": self.parse_special_tokens,
+            "processor": digest(self.vision.sight.settings) if self.vision and self.has_media else None,
         }
 
     @cached_property

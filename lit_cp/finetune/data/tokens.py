@@ -61,8 +61,11 @@ class Encoder:
                 yield Tokens(np.array(start + ids + end, np.int32), learnt, kind, is_last)
                 is_first = is_last
 
+    def ids(self, text: str) -> list[int]:
+        return self._encode([text], "chat").input_ids[0]
+
     def count(self, text: str) -> int:
-        return len(self._encode([text], "chat").input_ids[0])
+        return len(self.ids(text))
 
     def _parts(self, example: Example, notes: Notes) -> Iterator[_Part]:
         """A served prompt is tokenised alone, so in a chat no token reaches from it into the reply."""

@@ -1,0 +1,162 @@
+"""Ask a vision-language model's processor which tokens an image takes, and for a batch's pixels."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+
+from lit_cp.finetune.data.media import pictures
+from lit_cp.finetune.data.messages import MARK, MEDIA, Message
+from lit_cp.finetune.data.records import DataError, Example, Medium, Notes, Tokens
+from lit_cp.finetune.data.tokens import Encoder, digest
+from lit_cp.finetune.processors import Sight
+
+_TEXT = ("input_ids", "attention_mask")
+_TYPES = ("token_type_ids", "mm_token_type_ids")  # which tokens stand for an image
+_OFFSETS = "text_replacement_offsets"
+
+
+class Vision:
+    """The processor is loaded at the first image, so that text alone needs none of its libraries.
+
+    `template` is the one that chats with images are written in.
+    """
+
+    def __init__(self, sight: Sight, load: Callable[[], ProcessorMixin], template: str | None) -> None:
+        self.sight, self._load, self.template = sight, load, template
+
+    @cached_property
+    def processor(self) -> ProcessorMixin:
+        return self._load()
+
+    @property
+    def digest(self) -> str:
+        return digest((self.sight, self.template))
+
+    def adapted(self, message: Message) -> Message:
+        """A model that takes no videos is shown each frame as an image."""
+        if MEDIA not in message or hasattr(self.processor, "video_processor"):
+            return message
+        first, *rest = message["content"].split(MARK)
+        content = first + "".join(MARK * len(medium.frames) + text for medium, text in zip(message[MEDIA], rest))
+        images = [Medium("image", (frame,), None, each.place) for each in message[MEDIA] for frame in each.frames]
+        return message | {"content": content, MEDIA: images}
+
+    def opened(self, chat: Example, encoder: Encoder) -> Example:
+        """A processor, unlike a tokenizer, begins a chat with BOS even if the template does not."""
+        start = "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.start))
+        if not chat.text or chat.text.startswith(start) or (self.sight.has_causal_lm and not chat.media):
+            return chat
+        learnt = tuple((first + len(start), stop + len(start)) for first, stop in chat.learnt)
+        return chat._replace(text=start + chat.text, learnt=learnt)
+
+    def placeholder_in(self, text: str, tokenizer: PreTrainedTokenizerBase) -> str | None:
+        tokens = tokenizer.convert_ids_to_tokens([token for token in self.sight.placeholders if token < len(tokenizer)])
+        return next((token for token in tokens if token and token in text), None)
+
+    def tokens(self, chat: Example, encoder: Encoder, notes: Notes) -> Tokens:
+        """The whole document, with each placeholder grown to what the processor puts in its place."""
+        place = chat.media[0].place
+        self._require_placeholders(chat)
+        output = self._process(chat.text, chat.media, **{f"return_{_OFFSETS}": True})
+        if len(changes := (output.get(_OFFSETS) or [[]])[0]) != len(chat.media):
+            raise DataError(f"{place}: {self._name} does not say which tokens an image takes, so it is not supported.")
+        self._type_names(output, place)
+        stretches = list(encoder.tokens([_expanded(chat, changes)], notes))
+        ids, learnt = np.concatenate([x.ids for x in stretches]), np.concatenate([x.learnt for x in stretches])
+        shown = self._types(ids).nonzero()[0]
+        sizes = [np.count_nonzero(self._types(encoder.ids(change["replacement"]))) for change in changes]
+        if not len(shown) == sum(sizes) == np.count_nonzero(self._types(output["input_ids"][0])) or not all(sizes):
+            raise DataError(
+                f"{place}: its text spells out a token that stands for an image, or the tokenizer lacks the "
+                "processor's. Remove the token, or use the model's own tokenizer."
+            )
+        learnt[shown] = False
+        of_kind = {kind: iter([x for x in chat.media if x.kind == kind]) for kind in ("image", "video")}
+        ends = (int(shown[count - 1]) + 1 for count in accumulate(sizes))
+        media = tuple((end, next(of_kind[change["type"]])) for end, change in zip(ends, changes))
+        return Tokens(ids, learnt, chat.kind, media=media)
+
+    def inputs(self, ids: Tensor, media: Sequence[Medium]) -> dict[str, Tensor]:
+        """What the model takes beside the row `ids`, whose documents hold `media` in this order."""
+        output = self._process(" ".join(self._placeholder(medium.kind) for medium in media), media)
+        types = self._types(ids)
+        if np.count_nonzero(types) != np.count_nonzero(self._types(output["input_ids"][0])):
+            raise DataError(
+                f"{media[0].place}: the images of its batch no longer fit their tokens. A file has changed during the "
+                "run, or another document spells out a token that stands for an image."
+            )
+        found = {name: torch.as_tensor(x) for name, x in output.items() if name not in (*_TEXT, *_TYPES)}
+        return found | {name: torch.from_numpy(types)[None] for name in self._type_names(output, media[0].place)}
+
+    @property
+    def _name(self) -> str:
+        return type(self.processor).__name__
+
+    def _placeholder(self, kind: str) -> str:
+        return str(getattr(self.processor, f"{kind}_token", f"<{kind}>"))
+
+    def _require_placeholders(self, chat: Example) -> None:
+        for kind in ("image", "video") if hasattr(self.processor, "video_processor") else ("image",):
+            given, token = sum(medium.kind == kind for medium in chat.media), self._placeholder(kind)
+            if (written := chat.text.count(token)) != given:
+                raise DataError(
+                    f"{chat.media[0].place}: it has {given} {kind}(s), but {token} is in its rendered text {written} "
+                    f"time(s). Remove any {token} from the text, or give --data.chat_template one that writes each "
+                    f"{kind} in such a message."
+                )
+
+    def _process(self, text: str, media: Sequence[Medium], **settings: Any) -> BatchFeature:
+        if images := [image for medium in media if medium.kind == "image" for image in pictures(medium)]:
+            settings["images"] = [images]
+        if videos := [medium for medium in media if medium.kind == "video"]:
+            timing = [
+                {"total_num_frames": len(x.frames), "fps": x.fps, "frames_indices": list(range(len(x.frames)))}
+                for x in videos
+            ]
+            settings |= {"videos": [[*map(_stacked, videos)]], "video_metadata": timing, "do_sample_frames": False}
+        try:
+            return self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **settings)
+        except (ValueError, TypeError, RuntimeError, LookupError, ArithmeticError) as error:
+            raise DataError(f"{media[0].place}: {self._name} refuses its images: {error}") from error
+
+    def _types(self, ids: Tensor | np.ndarray | list[int]) -> np.ndarray:
+        """For each token 0, or the kind of medium that it stands for."""
+        return np.array(self.processor.create_mm_token_type_ids([ids])[0], np.int64)
+
+    def _type_names(self, output: BatchFeature, place: str) -> list[str]:
+        """The inputs that hold `_types`. Any other that runs along the tokens could not be packed."""
+        ids, names = output["input_ids"], []
+        for name in sorted(output.keys() - {*_TEXT, _OFFSETS}):
+            value = output[name]
+            if name in _TYPES and np.array_equal(np.asarray(value)[0], self._types(ids[0])):
+                names.append(name)
+            elif name.endswith(("_type_ids", "cross_attention_mask")) and np.asarray(value).any():
+                raise DataError(f"{place}: {self._name} gives {name} for each token, which lit-cp cannot pack.")
+        return names
+
+
+def _stacked(video: Medium) -> np.ndarray:
+    frames = pictures(video)
+    if len(sizes := {frame.size for frame in frames}) > 1:
+        raise DataError(f"{video.place}: a video's frames must have one size, but have {sorted(sizes)}.")
+    return np.stack([np.asarray(frame) for frame in frames])
+
+
+def _expanded(chat: Example, changes: list[dict[str, Any]]) -> Example:
+    growth = [(x["span"][1], len(x["replacement"]) - (x["span"][1] - x["span"][0])) for x in changes]
+
+    def moved(at: int) -> int:
+        return at + sum(more for stop, more in growth if stop <= at)
+
+    texts, done = [], 0
+    for change in changes:
+        texts += [chat.text[done : change["span"][0]], change["replacement"]]
+        done = change["span"][1]
+    learnt = tuple((moved(first), moved(stop)) for first, stop in chat.learnt)
+    return Example("".join([*texts, chat.text[done:]]), chat.kind, learnt)
