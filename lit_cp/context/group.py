@@ -43,6 +43,7 @@ class ContextParallelGroup:
 
     # Inside a tensor-parallel region: the width of this rank's heads together, and its rank among the tensor ranks.
     own_heads = (0, 0)
+    has_layouts = False  # whether `layout` has been called
 
     def __init__(
         self,
@@ -118,6 +119,7 @@ class ContextParallelGroup:
         """
         bounds, mask = checked_mask(seq_len, bool(causal), cu_seqlens, chunk, bidirectional, window)
         ulysses_size = self.expected.cheapest(self.size, self.ulysses_sizes, mask)
+        self.has_layouts = True
         return Layout(self, bounds, bool(causal), mask=mask, ulysses_size=ulysses_size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
