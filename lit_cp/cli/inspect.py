@@ -16,7 +16,12 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lit-cp inspect", description=__doc__)
     add = parser.add_argument
     add("path", nargs="*", metavar="DATA", help="files, folders, globs or hub ids; default: the built-in text")
-    add("--model", "--model.name", dest="tokenizer", help="whose tokenizer to use; default: one token a byte")
+    add(
+        "--model",
+        "--model.name",
+        dest="tokenizer",
+        help="whose tokenizer and processor to use; default: one token a byte",
+    )
     add("--seq-len", "--data.seq_len", type=int, default=4096, metavar="N", help="default: %(default)s")
     add("--column", "--data.column", help="default: the columns of the first layout that a row fills")
     add("--layout", "--data.layout", help="messages, completion, text, pairs, sharegpt, alpaca or tokens")
@@ -48,15 +53,27 @@ def main(arguments: list[str]) -> None:
 def _preview(corpus: "Corpus", tokenizer: "PreTrainedTokenizerBase") -> str:
     """The middle of a long prompt is left out, so that what is learnt is always seen."""
     row, shown, room = corpus.rows[0], [], SHOWN
-    length = row["lengths"][0]
+    length, placeholders = row["lengths"][0], corpus.vision.sight.placeholders if corpus.vision else ()
     for is_learnt, run in groupby(zip(row["ids"][:length].tolist(), row["learnt"]), lambda token: token[1]):
         ids = [token for token, _ in run]
         if is_learnt:
             shown.append(tokenizer.decode(ids[:room]))
             room -= len(ids)
         else:
+            ids = _counted(ids, placeholders, tokenizer)
             parts = [ids] if len(ids) <= SHOWN else [ids[: SHOWN // 2], ids[-SHOWN // 2 :]]
             shown.append(f"[{' ... '.join(tokenizer.decode(part) for part in parts)}]")
         if room <= 0:
             break
     return "".join(shown)
+
+
+def _counted(ids: list[int], placeholders: tuple[int, ...], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """An image's run of placeholders becomes one, and their number."""
+    short = []
+    for token, run in groupby(ids):
+        if (count := len(list(run))) > 1 and token in placeholders:
+            short += [token, *tokenizer.encode(f"*{count}", add_special_tokens=False)]
+        else:
+            short += [token] * count
+    return short

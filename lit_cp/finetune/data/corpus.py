@@ -30,7 +30,7 @@ _FEATURES = datasets.Features(
     learnt=datasets.List(datasets.Value("bool")),
     lengths=datasets.List(datasets.Value("int32")),  # of the pieces in the row
     chosen=datasets.Value("int32"),  # in a row that is a pair, the tokens before the rejected answer
-    media=datasets.Value("string"),  # the row's images and videos in order, as JSON
+    media=datasets.Value("large_string"),  # the row's images and videos in order, as JSON
     files=datasets.List(datasets.Value("string")),  # those that they are read from
     summary=datasets.Value("string"),  # in the last row
 )

@@ -108,7 +108,12 @@ class TextData(LightningDataModule):
 
     @cached_property
     def val_corpus(self) -> Corpus | None:
-        return None if self.val_source is None else self._build(self.val_source, self.column, self.layout)
+        if self.val_source is None:
+            return None
+        corpus = self._build(self.val_source, self.column, self.layout)
+        if self.source.path is None and corpus.summary.media and self._take_processors_template():
+            return self.val_corpus  # `lit-cp eval` reads the data as training would
+        return corpus
 
     @property
     def has_pairs(self) -> bool:

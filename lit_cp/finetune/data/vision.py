@@ -63,6 +63,8 @@ class Vision:
         """The whole document, with each placeholder grown to what the processor puts in its place."""
         place = chat.media[0].place
         self._require_placeholders(chat)
+        if any(encoder.count(self._placeholder(medium.kind)) != 1 for medium in chat.media):
+            encoder = self._own_encoder
         output = self._process(chat.text, chat.media, **{f"return_{_OFFSETS}": True})
         if len(changes := (output.get(_OFFSETS) or [[]])[0]) != len(chat.media):
             raise DataError(f"{place}: {self._name} does not say which tokens an image takes, so it is not supported.")
@@ -93,6 +95,11 @@ class Vision:
             )
         found = {name: torch.as_tensor(x) for name, x in output.items() if name not in (*_TEXT, *_TYPES)}
         return found | {name: torch.from_numpy(types)[None] for name in self._type_names(output, media[0].place)}
+
+    @cached_property
+    def _own_encoder(self) -> Encoder:
+        """A processor may add a token to its tokenizer, as Gemma 4's does for videos."""
+        return Encoder(self.processor.tokenizer)
 
     @property
     def _name(self) -> str:
