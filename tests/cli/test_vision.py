@@ -56,7 +56,7 @@ def changed(before, after):
 def test_an_export_tells_apart_the_images_that_it_was_trained_on(tmp_path, family):
     base = save(tmp_path / "base", family)
     arguments = [f"--model.name={base}", f"--data.path={discs(tmp_path)}", "--model.lr=0.01", "--model.warmup_steps=3"]
-    assert "32 images" in fit(2, tmp_path / "run", *arguments, *QUICK, "--trainer.max_steps=40")
+    assert "32 images" in fit(2, tmp_path / "run", *arguments, *QUICK, "--trainer.max_steps=24")
     base.rename(tmp_path / "gone")
     assert call("export", tmp_path / "run", tmp_path / "out")[1] == 0
     model, processor = loaded(tmp_path / "out"), transformers.AutoProcessor.from_pretrained(tmp_path / "out")
@@ -156,5 +156,6 @@ def test_a_missing_image_gets_one_line_on_every_rank(tmp_path):
 def test_a_processor_that_needs_torchvision_says_so(tmp_path):
     base = save(tmp_path / "base", "qwen3_vl")
     settings = base / "processor_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"processor_class": "Qwen3VLProcessor"}))
+    real = {"processor_class": "Qwen3VLProcessor", "video_processor": {"video_processor_type": "Qwen3VLVideoProcessor"}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | real))
     assert "needs torchvision to read images" in call("inspect", discs(tmp_path, 1), "--model", base)[1]

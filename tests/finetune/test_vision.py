@@ -150,7 +150,8 @@ def test_an_image_that_changes_or_goes_is_not_taken_from_the_cache(tmp_path, gem
     path = json_lines(tmp_path / "a.jsonl", asked(image(draw(tmp_path / "a.png", "red"))))
     before = TextData(str(path), tokenizer=gemma).state_dict()["fingerprint"]
     draw(tmp_path / "a.png", "blue", seed=1)
-    assert (data := TextData(str(path), tokenizer=gemma)).state_dict()["fingerprint"] != before
+    data = TextData(str(path), tokenizer=gemma)
+    assert data.state_dict()["fingerprint"] != before
     (tmp_path / "a.png").unlink()
     with pytest.raises(DataError, match=r"a\.jsonl, line 1.*a\.png cannot be read"):
         next(iter(data.train_dataloader()))
