@@ -13,7 +13,7 @@ import transformers
 from tests import ranks
 from tests.cli.commands import call, column, fit, fit_on_this_rank
 from tests.finetune.reading import assistant, json_lines, user
-from tests.finetune.seeing import HAS_TORCHVISION, draw, image, needs_torchvision, save, says, served
+from tests.finetune.seeing import HAS_TORCHVISION, draw, image, needs_torchvision, opened, save, says, served
 
 slow = pytest.mark.slow
 COLOURS = ("red", "blue")
@@ -31,7 +31,7 @@ def discs(folder, count=16):
 
 def answer(model, processor, message):
     inputs = processor.apply_chat_template(
-        [message], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        [opened(processor, message)], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     return processor.decode(model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :])
 

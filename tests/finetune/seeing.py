@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from transformers.image_utils import load_image
 
 from lit_cp.finetune.pretrained import byte_tokenizer
 from tests.models.vision import FAMILIES
@@ -120,12 +121,22 @@ def image(path):
     return {"type": "image", "image": path}
 
 
+def opened(processor, message):
+    """With pixels in place of paths. A processor that takes no videos is given their frames as images."""
+
+    def parts(part):
+        if part["type"] == "text":
+            return [part]
+        frames = [load_image(path) for path in (part["video"] if part["type"] == "video" else [part["image"]])]
+        if part["type"] == "video" and hasattr(processor, "video_processor"):
+            return [{"type": "video", "video": np.stack(frames)}]
+        return map(image, frames)
+
+    return message | {"content": [new for part in message["content"] for new in parts(part)]}
+
+
 def served(processor, chat):
     """The inputs that transformers makes of a chat, with labels from where its prompts end."""
-
-    def frames_as_images(part):
-        is_taken = part["type"] != "video" or hasattr(processor, "video_processor")
-        return [part] if is_taken else map(image, part["video"])
 
     def inputs(messages, **settings):
         videos = [part for message in messages for part in message["content"] if part["type"] == "video"]
@@ -133,7 +144,7 @@ def served(processor, chat):
         settings["processor_kwargs"] = {"do_sample_frames": False, "video_metadata": timing} if videos else {}
         return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **settings)
 
-    chat = [x | {"content": [new for part in x["content"] for new in frames_as_images(part)]} for x in chat]
+    chat = [opened(processor, message) for message in chat]
     whole = inputs(chat)
     labels = torch.full_like(whole["input_ids"], -100)
     for turn in range(1, len(chat), 2):

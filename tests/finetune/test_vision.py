@@ -33,7 +33,8 @@ def chats_in(folder):
 
 
 def each_alone(folder, family, chats):
-    model, processor = transformers.AutoModelForImageTextToText.from_pretrained(folder), processor_of(family)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder) if HAS_TORCHVISION else processor_of(family)
     examples = [served(processor, chat) for chat in chats]
     counts = [int((example["labels"] != -100).sum()) for example in examples]
     loss = sum(model(**example).loss * count for example, count in zip(examples, counts)) / sum(counts)
@@ -111,7 +112,8 @@ def test_every_way_to_name_an_image_gives_the_same_batch(tmp_path, gemma):
     table = datasets.Dataset.from_list([{"messages": [user("What?"), assistant("Red.")]}])
     table = table.add_column("image", [{"bytes": Path(file).read_bytes(), "path": None}])
     table.cast_column("image", datasets.Image()).to_parquet(tmp_path / "a.parquet")
-    expected = served(processor_of("gemma3"), [says("user", image(file), "What?"), says("assistant", "Red.")])
+    processor = transformers.AutoProcessor.from_pretrained(gemma)
+    expected = served(processor, [says("user", image(file), "What?"), says("assistant", "Red.")])
     del expected["attention_mask"]
     for path in [*paths, tmp_path / "a.parquet"]:
         batch = first_batch(gemma, path)
