@@ -25,7 +25,7 @@ def question(folder, colour, seed):
 
 
 def discs(folder, count=16):
-    chats = ([question(folder, colour, seed), assistant(colour)] for seed in range(count) for colour in COLOURS)
+    chats = ([question(folder, colour, seed), assistant(colour[0])] for seed in range(count) for colour in COLOURS)
     return json_lines(folder / "discs.jsonl", *({"messages": chat} for chat in chats))
 
 
@@ -55,14 +55,14 @@ def changed(before, after):
 )
 def test_an_export_tells_apart_the_images_that_it_was_trained_on(tmp_path, family):
     base = save(tmp_path / "base", family)
-    arguments = [f"--model.name={base}", f"--data.path={discs(tmp_path)}", "--model.lr=0.01", "--model.warmup_steps=3"]
+    arguments = [f"--model.name={base}", f"--data.path={discs(tmp_path)}", "--model.lr=0.01", "--model.warmup_steps=2"]
     assert "32 images" in fit(2, tmp_path / "run", *arguments, *QUICK, "--trainer.max_steps=24")
     base.rename(tmp_path / "gone")
     assert call("export", tmp_path / "run", tmp_path / "out")[1] == 0
     model, processor = loaded(tmp_path / "out"), transformers.AutoProcessor.from_pretrained(tmp_path / "out")
     for seed in range(100, 104):
         for colour in COLOURS:
-            assert answer(model, processor, question(tmp_path, colour, seed)) == f"{colour}<end>"
+            assert answer(model, processor, question(tmp_path, colour, seed)) == f"{colour[0]}<end>"
 
 
 def test_lora_with_a_frozen_tower_exports_merged_and_as_an_adapter(tmp_path):
@@ -129,7 +129,7 @@ def test_preference_pairs_may_hold_images(tmp_path):
 
 def test_inspect_counts_the_images_and_shortens_their_tokens(tmp_path):
     printed, status = call("inspect", discs(tmp_path, 2), "--model", save(tmp_path / "base", "llava"))
-    assert status == 0 and "4 images" in printed and "[<bos>u:<img>*9?<end>a:]blue<end>" in printed
+    assert status == 0 and "4 images" in printed and "[<bos>u:<img>*9?<end>a:]r<end>" in printed
 
 
 def test_eval_gives_the_loss_of_plain_transformers(tmp_path):

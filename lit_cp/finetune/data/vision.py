@@ -1,7 +1,8 @@
 """Ask a vision-language model's processor which tokens an image takes, and for a batch's pixels."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -134,7 +135,10 @@ class Vision:
 
     def _types(self, ids: Tensor | np.ndarray | list[int]) -> np.ndarray:
         """For each token 0, or the kind of medium that it stands for."""
-        return np.array(self.processor.create_mm_token_type_ids([ids])[0], np.int64)
+        mark = self.processor.create_mm_token_type_ids
+        if len(inspect.signature(mark).parameters) > 1:  # Idefics3's needs more than the tokens
+            mark = partial(ProcessorMixin.create_mm_token_type_ids, self.processor)
+        return np.array(mark([ids])[0], np.int64)
 
     def _type_names(self, output: BatchFeature, place: str) -> list[str]:
         """The inputs that hold `_types`. Any other that runs along the tokens could not be packed."""
