@@ -10,16 +10,20 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork
 CONTEXT.set_forkserver_preload(["tests.preload"])
+_MOST_THREADS = 70  # torch's caches keep some gloo groups for ever, and a hundred of those poll a core away
 _workers = []
 
 
 def run(ranks, function, *args, timeout=200, **kwargs):
     """`function(*args, **kwargs)` on each of `ranks` ranks; their results, by rank."""
+    if any(psutil.Process(process.pid).num_threads() > _MOST_THREADS for process, _ in _workers):
+        stop()
     while len(_workers) < ranks:
         ours, theirs = CONTEXT.Pipe()
         process = CONTEXT.Process(target=_serve, args=(theirs,))

@@ -135,12 +135,12 @@ def test_check_needs_only_a_config(tmp_path):
     transformers.LlamaConfig(hidden_size=72, num_attention_heads=9, num_key_value_heads=3).save_pretrained(
         tmp_path / "a"
     )
-    transformers.MambaConfig(hidden_size=32).save_pretrained(tmp_path / "b")
+    transformers.BloomConfig(hidden_size=32).save_pretrained(tmp_path / "b")
     printed, status = call("check", tmp_path / "a", "--no-fuse")
     assert status == 0 and "context parallelism: exact" in printed and "9/3 heads do not divide" in printed
     assert "32 × LlamaDecoderLayer" in printed and "a 32,000 × 72 weight; the loss is fused" in printed
     printed, status = call("check", tmp_path / "b")
-    assert status == 1 and "mamba" in printed and "recurrent" in printed
+    assert status == 1 and "bloom" in printed and "ALiBi" in printed
 
 
 @pytest.mark.slow
