@@ -485,3 +485,34 @@ class WithDropout(GPT):
 def test_neither_rounding_nor_dropout_fails_the_probe(precision):
     results = ranks.run(2, fit_and_listen, partial(Language, WithDropout), samples(2), {}, precision=precision)
     assert [result[1:] for result in results] == [([], 19), ([], 18)]
+
+
+class GivesWeights(Block):
+    def __init__(self):
+        super().__init__(partial(nn.MultiheadAttention, WIDTH, HEADS, batch_first=True))
+
+    def forward(self, x):
+        out, weights = self.attention(x, x, x, attn_mask=~window(x.size(1)))
+        return x + self.mlp(out), weights
+
+
+class UsesWeights(GPT):
+    def __init__(self, uses=True, call=lambda block, x: block(x)):
+        super().__init__(GivesWeights)
+        self.uses, self.call = uses, call
+
+    def through(self, x):
+        extra = 0
+        for block in self.parts.h:
+            x, weights = self.call(block, x)
+            extra = extra + weights.square().sum(-1, keepdim=True) if self.uses else 0
+        return x + extra
+
+
+@pytest.mark.parametrize(
+    ("settings", "strategy"),
+    [({}, RECOMPUTE), ({"uses": False}, {}), slow({"call": partial(checkpoint, use_reentrant=True)}, {})],
+)
+def test_attention_weights_that_leave_a_block_are_computed_only_if_used(settings, strategy):
+    said = ["need_weights=False"] * settings.get("uses", True)
+    check(partial(Language, UsesWeights, **settings), strategy=strategy, said=said)

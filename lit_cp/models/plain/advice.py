@@ -5,6 +5,7 @@ from torch import nn
 DENSE_MASK = "its attention mask is not made of causal order, windows, documents and padding"
 OTHER_KEYS = "its attention's keys are not the same tokens as its queries"
 OWN_PRODUCT = "it multiplies tokens by tokens itself"
+WEIGHTS = "the weights that its nn.MultiheadAttention returns are used"
 NO_TOKENS = "lit_cp finds no self-attention along any axis of its arguments"
 NO_TENSOR = "none of its arguments is a plain tensor of hidden states"
 NESTED = "it is given a nested tensor"
@@ -28,6 +29,7 @@ _FIXES = {
     DENSE_MASK: "Pass is_causal=True or a mask of those kinds, without a bias, to keep the keys sharded too.",
     OTHER_KEYS: "If two arguments form one sequence, list them in order in cp_plan: {'blocks.*': {'a': 1, 'b': 1}}.",
     OWN_PRODUCT: "Call F.scaled_dot_product_attention, to keep the keys sharded too.",
+    WEIGHTS: "Pass need_weights=False, unless you need them.",
     NO_TOKENS: "Name the token axis in cp_plan, as in {'blocks.*': {'x': 1}}, or mark the block 'whole' there.",
     INNER_CHECKPOINT: "Turn off either its own checkpoint or the one around the block.",
     NO_TENSOR: "Pass them as an argument, and not in a list or dict; or name the blocks inside it in cp_plan.",

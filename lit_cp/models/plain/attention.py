@@ -12,22 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_cp import private
-from lit_cp.models.plain.advice import DENSE_MASK, OTHER_KEYS
+from lit_cp.models.plain.advice import DENSE_MASK, OTHER_KEYS, WEIGHTS
 from lit_cp.models.plain.masks import Sight, read
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.rules import broadcast_part, elementwise
-from lit_cp.models.plain.sharded import (
-    RULES,
-    Deferred,
-    Op,
-    Sharded,
-    gathered,
-    local,
-    local_at,
-    shape_of,
-    sharded,
-    whole,
-)
+from lit_cp.models.plain.sharded import RULES, Deferred, Op, Sharded, local, local_at, shape_of, sharded, whole
 from lit_cp.plan.mask import Mask
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
@@ -170,7 +159,15 @@ def _multi_head(op: Op) -> Any:
     per_head = () if given.average_attn_weights else (heads,)
     extent = torch.Size([*query.extent[1:-1], *per_head, query.extent[0], shape_of(given.key)[0]])
     unread = local(out).new_empty([0] * len(extent)).as_subclass(Deferred)
-    vars(unread).update(extent=extent, place=query.place, compute=lambda: gathered(op, None)[1])
+    share, block = query.place.share, query.place.share.block
+
+    def compute(q: Tensor, k: Tensor, *masks: Tensor) -> Tensor:
+        """From no parameter, since FSDP may have freed them by then."""
+        share.report(WEIGHTS, block)
+        scores = sum((_additive(mask, q.dtype) for mask in masks), q * q.shape[-1] ** -0.5 @ k.mT)
+        return (scores.softmax(-1) if per_head else scores.softmax(-1).mean(1)).reshape(extent)
+
+    vars(unread).update(extent=extent, place=query.place, compute=compute, inputs=(q, k, *masks))
     return out, unread
 
 

@@ -63,8 +63,8 @@ class Share:
         """Call `fn`, which draws random numbers for this rank's tokens alone."""
         raise NotImplementedError
 
-    def report(self, cause: str) -> None:
-        """Something is about to run on gathered tokens."""
+    def report(self, cause: str, block: nn.Module | None = None) -> None:
+        """Something is about to run on gathered tokens: for `block`, or for the one that is running."""
 
     def witness(self, event: str, subject: Any = None) -> None:
         """For the probe."""
@@ -98,9 +98,9 @@ class RankShare(Share):
     def draw(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._own_stream(fn, *args, **kwargs)
 
-    def report(self, cause: str) -> None:
-        if self.block is not None:
-            self._report(self.block, cause)
+    def report(self, cause: str, block: nn.Module | None = None) -> None:
+        if (block := self.block if block is None else block) is not None:
+            self._report(block, cause)
 
 
 def _evenly(lengths: Sequence[int], layout: Layout) -> Tensor:

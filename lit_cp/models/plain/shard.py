@@ -15,7 +15,7 @@ from lit_cp.models.plain.calls import mapped, tensors
 from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
 from lit_cp.models.plain.place import Place, RankShare
 from lit_cp.models.plain.plan import read_plan
-from lit_cp.models.plain.sharded import Sharded, all_whole, local, sharded, stand_ins
+from lit_cp.models.plain.sharded import Deferred, Sharded, all_whole, local, settled, sharded, stand_ins
 from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
 from lit_cp.models.plain.watch import Places
 from lit_cp.transforms import rng
@@ -140,8 +140,12 @@ class _Outside:
         if is_compiled or saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
             self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
             self.sharding.warn(message, message)
-        gathers = self.stack.gathers_always or self.block is self.stack.blocks[-1]
-        return True, (gathered_call(out) if gathers else out).args[0]
+        self.stack.is_reentrant |= is_in_function
+        if self.stack.gathers_always:
+            return True, gathered_call(out).args[0]
+        if self.stack.is_reentrant:
+            out = mapped(out, lambda _, x: x.whole() if isinstance(x, Deferred) else x)
+        return True, settled(out.args[0]) if self.block is self.stack.blocks[-1] else out.args[0]
 
 
 def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:

@@ -74,10 +74,11 @@ class Sharded(StandIn):
 class Deferred(StandIn):
     """A result that is seldom read, and is computed whole when it is."""
 
-    compute: Callable[[], Tensor]
+    compute: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
 
     def whole(self) -> Tensor:
-        return self.compute()
+        return self.compute(*map(whole, self.inputs))
 
 
 def sharded(x: Tensor, place: Place) -> Tensor:
@@ -118,6 +119,18 @@ def stand_ins(tree: object) -> list[StandIn]:
 
 def all_whole(tree: Any) -> Any:
     return private.tree_map_only(StandIn, whole, tree) if stand_ins(tree) else tree
+
+
+def settled(tree: Any) -> Any:
+    """With nothing that needs another rank. What is deferred stays so."""
+
+    def settle(x: StandIn) -> Tensor:
+        if not isinstance(x, Deferred):
+            return x.whole()
+        x.inputs = all_whole(x.inputs)
+        return x
+
+    return private.tree_map_only(StandIn, settle, tree) if stand_ins(tree) else tree
 
 
 @dataclass(frozen=True)
@@ -167,11 +180,10 @@ class Op:
         return self.func(*map(changed, self.args), **{name: changed(x) for name, x in self.kwargs.items()})
 
 
-def gathered(op: Op, cause: str | None) -> Any:
+def gathered(op: Op, cause: str) -> Any:
     """Run on the whole sequence. A result that still runs along the tokens is sharded again."""
     place, written = op.stand_ins[0].place, op.written
-    if cause is not None:
-        place.share.report(cause)
+    place.share.report(cause)
     wholes = {key: x.whole() for key, x in {id(x): x for x in op.stand_ins}.items()}
     if isinstance(written, Sharded):
         wholes[id(written)] = wholes[id(written)].clone()

@@ -32,6 +32,7 @@ class StackState:
     blocks: list[nn.Module]
     left_alone: set[bool] = field(default_factory=set)  # in training or not: its inputs are a rank's own already
     gathers_always: bool = False  # after each block, since what lies between them would lose a sharded tensor's place
+    is_reentrant: bool = False  # it runs in a checkpoint that would give a deferred result no gradient
 
 
 class Sharding:

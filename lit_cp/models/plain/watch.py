@@ -92,7 +92,7 @@ class _Watcher(Share):
         finally:
             self._drawing -= 1
 
-    def report(self, cause: str) -> None:
+    def report(self, cause: str, block: nn.Module | None = None) -> None:
         if self._stop(cause):
             raise Abandoned
         if self.open:
