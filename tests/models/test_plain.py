@@ -23,6 +23,7 @@ from tests.models.plain_models import (
     GPT,
     HEADS,
     WIDTH,
+    Apply,
     Attention,
     Block,
     Diffusion,
@@ -516,3 +517,58 @@ class UsesWeights(GPT):
 def test_attention_weights_that_leave_a_block_are_computed_only_if_used(settings, strategy):
     said = ["need_weights=False"] * settings.get("uses", True)
     check(partial(Language, UsesWeights, **settings), strategy=strategy, said=said)
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_on = False
+
+    def forward(self, x, steps=0):
+        return x.roll(steps + self.is_on, 1) if steps or self.is_on else x
+
+
+class SwitchedByArgument(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.is_on = Switched(), False
+
+    def forward(self, x):
+        return self.inner(x, int(self.is_on))
+
+
+class Sometimes(nn.Module):
+    def forward(self, x):
+        return x.roll(1, 1) if random.random() < 0.5 else x
+
+
+class Switching(Language):
+    """Its blocks' extra parts mix tokens from the second step on."""
+
+    steps = 0
+
+    def loss(self, batch):
+        for block in self.model.parts.h:
+            block.extra.is_on = self.steps > 0
+        random.seed(self.steps)  # 0.84 and 0.76, and then 0.13
+        self.steps += 1
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize("extra", [Switched, slow(SwitchedByArgument), Sometimes])
+def test_a_part_that_starts_to_mix_tokens_later_stays_exact(extra):
+    check(partial(Switching, extra=extra), said=["`roll` reaches across tokens"])
+
+
+class Measuring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Apply(lambda x: (x, x.size(1)))
+
+    def forward(self, x):
+        x, tokens = self.inner(x)
+        return x * 37 / tokens
+
+
+def test_a_part_that_returns_a_length_returns_the_whole_sequences():
+    check(partial(Language, extra=Measuring), strategy={"check_model": False})

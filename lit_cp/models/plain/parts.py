@@ -1,6 +1,6 @@
 """Parts of a block that run on plain tensors: this rank's tokens, or the gathered sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,12 @@ from lit_cp.transforms.modules import is_foreign, wrap_forward
 from lit_cp.transforms.rehearsal import Call
 
 
-def wrap_part(module: nn.Module) -> None:
+def wrap_part(module: nn.Module, shown: Collection[Hashable]) -> None:
     """torch's ParallelStyles work in hooks, which must be given plain tensors too."""
     if holds_slices(module) and any(not is_foreign(hook) for hook in private.hook_tables(module)[0].values()):
-        private.wrap_call(module, partial(run_part, module))
+        private.wrap_call(module, partial(run_part, module, shown))
     else:
-        wrap_forward(module, partial(run_part, module))
+        wrap_forward(module, partial(run_part, module, shown))
 
 
 def holds_slices(module: nn.Module) -> bool:
@@ -29,15 +29,37 @@ def holds_slices(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and isinstance(module.weight, DTensor)
 
 
-def run_part(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper of `forward`, which does as the pass's share says."""
+def circumstances(call: Call) -> Hashable:
+    """What may send a part another way: its arguments' kinds and values, and the switches among its attributes."""
+
+    def outline(x: object) -> object:
+        if isinstance(x, Tensor):
+            return isinstance(x, Sharded), x.ndim
+        return x if isinstance(x, int | float | str) else type(x)
+
+    def switch(x: object) -> object:
+        return x == 0 if isinstance(x, float) else x
+
+    attributes = (x for part in call.module.modules() for x in vars(part).values())
+    switches = (switch(x) for x in attributes if isinstance(x, bool | float | str))
+    return *call.kwargs, *map(outline, private.tree_leaves((call.args, call.kwargs))), *switches
+
+
+def run_part(
+    module: nn.Module, shown: Collection[Hashable], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A wrapper of `forward`, which does as the pass's share says.
+
+    A part that was `shown` to treat each token alone in some circumstances is not trusted in others.
+    """
     if torch.compiler.is_compiling() or not (held := stand_ins((args, kwargs))):
         return forward(*args, **kwargs)
     share, call = held[0].place.share, Call(module, args, kwargs)
     if share.styles.get(module) == "whole":
         out = gathered_call(call).to(forward)
         return resharded(out, held[0]) if isinstance(held[0], Sharded) else out
-    if share.styles.get(module) == "local" and (place := common_place(call)) is not None:
+    is_local = share.styles.get(module) == "local" and (not shown or circumstances(call) in shown)
+    if is_local and (place := common_place(call)) is not None:
         return run_locally(forward, call, place)
     return forward(*args, **kwargs)
 

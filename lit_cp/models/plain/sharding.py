@@ -45,7 +45,7 @@ class Sharding:
         self._tensor_ranks, self._has_models = mesh.degrees.tensor, has_models
         self._dropouts = [part for part in plan.names if isinstance(part, nn.Dropout)]
         self._verdicts: dict[Hashable, Verdict] = {}
-        self._wrapped: set[nn.Module] = set()
+        self._shown: dict[nn.Module, set[Hashable]] = {}  # for each part that has been wrapped
         self._warned: set[Hashable] = set()
         self._is_busy = False  # the context ranks have done different work
 
@@ -72,6 +72,8 @@ class Sharding:
                 self.leave_alone(stack, True, False)
                 return as_whole()
             self._announce(self._verdicts[case])
+            for part, circumstances in self._verdicts[case].shown:
+                self._shown[part].add(circumstances)
         if not (verdict := self._verdicts[case]).split:
             return as_whole()
         if held:
@@ -97,11 +99,10 @@ class Sharding:
         with torch.no_grad():
             whole = gathered_call(call)
         whole = mapped(whole, lambda n, x: x.requires_grad_(x.is_floating_point()) if n in places else x)
-        for part in set(block.modules()) - self._wrapped - {block}:
-            wrap_part(part)
-            self._wrapped.add(part)
+        for part in set(block.modules()) - self._shown.keys() - {block}:
+            wrap_part(part, self._shown.setdefault(part, set()))
         if self._plan.styles.get(block) == "local":
-            forward = partial(run_part, block, forward)
+            forward = partial(run_part, block, (), forward)
         proves, is_checkpointed = setting.options.check_model, setting.options.recomputes or saving_hooks() > 0
         judge = Judge(forward, whole, self._plan, hooked, self._group, setting.together, proves, is_checkpointed)
         if places:

@@ -26,6 +26,7 @@ class Snapshot:
 
     def __init__(self, call: Call) -> None:
         self._saved: list[tuple[Any, list[Any]]] = []
+        self._streams = _streams()
         self._rewinds: list[Callable[[], object]] = [
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
@@ -49,6 +50,10 @@ class Snapshot:
             self._rewinds.append(partial(value.set_state, value.get_state()))
         return list(_references(value))
 
+    def has_drawn(self) -> bool:
+        """From Python's or numpy's random stream."""
+        return _streams() != self._streams
+
     def restore(self) -> bool:
         """Returns whether a tensor had been left in a container."""
         keeps_tensor = False
@@ -71,6 +76,10 @@ class Snapshot:
 
 
 _DEAD_ENDS = (str, int, float, type(None), Tensor, nn.Module, ModuleType)
+
+
+def _streams() -> tuple[object, ...]:
+    return random.getstate(), *(x.tobytes() if isinstance(x, np.ndarray) else x for x in np.random.get_state())
 
 
 def _contents(container: Any) -> list[Any]:

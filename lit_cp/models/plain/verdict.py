@@ -1,6 +1,6 @@
 """Decide how a block runs: which arguments are split along which axis, and what its parts are given."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, permutations
 from typing import Any
@@ -27,6 +27,7 @@ class Verdict:
     is_ordered: bool = True  # not every query sees the same keys
     styles: dict[nn.Module, Style] = field(default_factory=dict)
     causes: dict[str, nn.Module] = field(default_factory=dict)  # of running on all tokens, each with its part
+    shown: set[tuple[nn.Module, Hashable]] = field(default_factory=set)  # where local parts were seen to be so
 
 
 def places_of(call: Call, split: Split, share: Share | None = None) -> Places:
@@ -116,7 +117,7 @@ class Judge:
             proof = disproof(self.forward, self.call, places, styles, self.group, self.together, not causes)
             if (difference := next(filter(None, self.together(proof)), None)) is not None:
                 return Verdict(causes={f"sharded, it differs from the whole block on a probe: {difference}": block})
-        return Verdict(split, self._first(found.is_ordered or not found.attends), styles, causes)
+        return Verdict(split, self._first(found.is_ordered or not found.attends), styles, causes, found.shown)
 
     def _watch(
         self, places: Places, styles: dict[nn.Module, Style], stop: Callable[[str], bool] | None = None

@@ -1,6 +1,6 @@
 """Watch a block run on a few of a real batch's tokens, on one rank, to learn what each of its parts does with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from lit_cp import private
 from lit_cp.comm.agreement import brief
 from lit_cp.models.plain.advice import INNER_CHECKPOINT
 from lit_cp.models.plain.calls import mapped
-from lit_cp.models.plain.parts import common_place, holds_slices, run_locally
+from lit_cp.models.plain.parts import circumstances, common_place, holds_slices, run_locally
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.plan import Style
 from lit_cp.models.plain.sharded import Op, Sharded, StandIn, local, sharded, split, stand_ins
@@ -47,6 +47,7 @@ class Findings:
     multiplies: bool = False  # a weight, with this rank's tokens alone
     causes: dict[str, nn.Module] = field(default_factory=dict)  # of gathering, each with the first part that had it
     local: set[nn.Module] = field(default_factory=set)  # parts that treat each token alone
+    shown: set[tuple[nn.Module, Hashable]] = field(default_factory=set)  # the circumstances in which they do
     fault: tuple[nn.Module, str] | None = None  # a part that cannot be given sharded tensors, and why
 
 
@@ -183,6 +184,10 @@ def watch(
     for visit in watcher.visits:
         if visit.fault and findings.local.isdisjoint(other.call.module for other in (*visit.outer, visit)):
             findings.fault = findings.fault or (visit.call.module, visit.fault)
+    # A part that cannot be followed has no other way to run.
+    faulty = {other.call.module for visit in watcher.visits if visit.fault for other in (*visit.outer, visit)}
+    followed = findings.local - faulty
+    findings.shown = {(x.call.module, circumstances(x.call)) for x in watcher.visits if x.call.module in followed}
     for x, version, module in watcher.copies:
         if private.version(x) != version:
             findings.fault = findings.fault or (module, "it writes through a view that reaches across tokens")
@@ -203,7 +208,7 @@ def _local_parts(visits: list[_Visit], styles: dict[nn.Module, Style], hooked: f
 
 def _is_token_wise(visit: _Visit) -> bool:
     """It met no other token, keeps no tensor, and gives the same whether it is told a short or a very long length."""
-    place, outs = common_place(visit.call), [x for x in private.tree_leaves(visit.out) if isinstance(x, Tensor)]
+    place, outs = common_place(visit.call), [x for x in private.tree_leaves(visit.out) if x is not None]
     if visit.meets_tokens or place is None or not all(isinstance(x, Sharded) and x.place.matches(place) for x in outs):
         return False
     long = _Watcher(_LONG + place.share.length, place.share.positions[: place.rows.stop], lambda cause: True)
@@ -217,11 +222,12 @@ def _is_token_wise(visit: _Visit) -> bool:
         snapshot = Snapshot(visit.call)
         try:
             with WithoutChance():
-                again = [x for x in private.tree_leaves(run()) if isinstance(x, Tensor)]
+                again = [x for x in private.tree_leaves(run()) if x is not None]
             is_same = len(again) == len(outs) and all(map(_close, again, outs))
         except (Exception, Abandoned):
             is_same = False
-        if snapshot.restore() or not is_same:
+        drew = snapshot.has_drawn()  # another draw may send it another way
+        if snapshot.restore() or drew or not is_same:
             return False
     long.is_over = True
     return bool(outs)
