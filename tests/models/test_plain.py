@@ -40,7 +40,7 @@ RECOMPUTE = {"activation_checkpointing": True}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def fit_and_listen(make, data, strategy, **settings):
+def fit_and_listen(make, data, strategy, batch_size=2, **settings):
     """The weights, lit_cp's warnings, and the most rows that the last block's MLP multiplied in the last step."""
     module, rows = make(), []
     inner = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features in (48, 128)]
@@ -48,8 +48,8 @@ def fit_and_listen(make, data, strategy, **settings):
     weight.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:-1].numel()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer(strategy, **settings).fit(module, DataLoader(data, 2))
-    return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // 2
+        trainer(strategy, **settings).fit(module, DataLoader(data, batch_size))
+    return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // batch_size
 
 
 def check(make, size=2, strategy=(), said=(), tokens=37, length=None, is_shared=True):
@@ -572,3 +572,31 @@ class Measuring(nn.Module):
 
 def test_a_part_that_returns_a_length_returns_the_whole_sequences():
     check(partial(Language, extra=Measuring), strategy={"check_model": False})
+
+
+class TakesThree(GivesWeights):
+    def forward(self, q, k, v):
+        return q + self.mlp(self.attention(q, k, v, need_weights=False)[0])
+
+
+class PassesThrice(GPT):
+    def __init__(self, is_frozen):
+        super().__init__(TakesThree)
+        self.is_frozen = is_frozen
+
+    def through(self, x):
+        x = x.detach() if self.is_frozen else x
+        for block in self.parts.h:
+            x = block(x, x, x)
+        return x
+
+
+def test_a_tensor_that_is_query_key_and_value_is_split_along_its_tokens_in_a_batch_of_many_rows():
+    make, data = partial(Language, PassesThrice, is_frozen=False), samples(6, 4)
+    found, messages, _ = zip(*ranks.run(2, fit_and_listen, make, data, {}, 6))
+    assert_same_weights(found, one_process(make, data, 6))
+    assert not messages[0]
+
+
+def test_a_tensor_that_is_passed_thrice_is_recomputed_from_the_host():
+    check(partial(Language, PassesThrice, is_frozen=True), strategy=RECOMPUTE | {"activation_offload": True})

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lit_cp import private
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
-from lit_cp.models.plain.calls import mapped, tensors
+from lit_cp.models.plain.calls import mapped, numbering, tensors
 from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
 from lit_cp.models.plain.place import Place, RankShare
 from lit_cp.models.plain.plan import read_plan
@@ -61,6 +61,7 @@ class _Passage:
 
     layout: Layout  # for the budget, since what attention saves depends on it
     inputs: Places
+    numbering: list[int]  # a tensor that is passed twice comes back from the host as two
     outputs: list[Place | None] = field(default_factory=list)
 
 
@@ -84,7 +85,7 @@ def _inside(
 @torch.compiler.disable(reason="the block's tokens are sharded by lit_cp")
 def _resume(forward: Callable[..., Any], call: Call, passage: _Passage) -> Any:
     places, outputs = passage.inputs, []
-    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x)
+    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x, passage.numbering)
     share = next(iter(places.values())).share
 
     def stored(x: Tensor) -> Tensor:
@@ -132,7 +133,8 @@ class _Outside:
             return True, given.to(forward)
         share = next(iter(places.values())).share
         assert isinstance(share, RankShare)
-        passage, plain = _Passage(share.layout, places), mapped(given, lambda n, x: local(x) if n in places else x)
+        passage = _Passage(share.layout, places, numbering(given))
+        plain = mapped(given, lambda n, x: local(x) if n in places else x)
         out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
         at = passage.outputs
         out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))

@@ -34,7 +34,14 @@ def places_of(call: Call, split: Split, share: Share | None = None) -> Places:
     given = tensors(call)
     edges = list(accumulate((given[number].shape[dim] for number, dim in split), initial=0))
     share = share or Share(edges[-1], torch.empty(0, device="cpu"), None)
-    return {number: Place(share, dim, start, stop) for (number, dim), start, stop in zip(split, edges, edges[1:])}
+    places = {number: Place(share, dim, start, stop) for (number, dim), start, stop in zip(split, edges, edges[1:])}
+    return {n: place for m, place in places.items() for n, x in enumerate(given) if _is_twin(x, given[m])} | places
+
+
+def _is_twin(x: Tensor, other: Tensor) -> bool:
+    """FSDP turns a tensor that is passed as query, key and value into three views."""
+    is_like = can_split(x) and can_split(other) and (x.dtype, x.device) == (other.dtype, other.device)
+    return is_like and x.is_set_to(other)
 
 
 def declared_split(call: Call, axes: Axes, name: str) -> Split:
@@ -140,7 +147,7 @@ class Judge:
             if not 0 <= dim < x.ndim:
                 continue
             for other, y in given.items():
-                is_like = other != number and y.ndim == x.ndim and _beside(y, dim) == _beside(x, dim)
+                is_like = not _is_twin(y, x) and y.ndim == x.ndim and _beside(y, dim) == _beside(x, dim)
                 if is_like and dim < x.ndim - 1 and x.shape[dim] + y.shape[dim] >= self.group.size:
                     yield from permutations([(other, dim), (number, dim)])
             if x.shape[dim] >= self.group.size:
