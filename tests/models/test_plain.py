@@ -600,3 +600,33 @@ def test_a_tensor_that_is_query_key_and_value_is_split_along_its_tokens_in_a_bat
 
 def test_a_tensor_that_is_passed_thrice_is_recomputed_from_the_host():
     check(partial(Language, PassesThrice, is_frozen=True), strategy=RECOMPUTE | {"activation_offload": True})
+
+
+class SharesRowsOut(Language):
+    """Beside a Hugging Face model and a dropout, each rank runs the blocks on one row of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.helper, self.drop = tiny(intermediate_size=40).requires_grad_(False), nn.Dropout()
+
+    def training_step(self, batch):
+        layout = self.trainer.strategy.group.layout(2, causal=False)
+        return self.loss({"input_ids": layout.shard(batch["input_ids"], 0)})
+
+
+def test_dropout_does_not_hide_that_the_work_is_shared_out_already():
+    found, messages, _ = zip(*ranks.run(2, fit_and_listen, SharesRowsOut, samples(2), {"check_model": False}))
+    assert_same_weights(found, one_process(SharesRowsOut, samples(2)))
+    assert "different inputs" in messages[0][0]
+
+
+class DropsAfterALayout(Language):
+    def training_step(self, batch):
+        self.trainer.strategy.group.layout(2)
+        return self.loss(batch)
+
+
+@pytest.mark.slow
+def test_inputs_that_differ_only_by_dropout_are_sharded_beside_a_layout():
+    results = ranks.run(2, fit_and_listen, partial(DropsAfterALayout, WithDropout), samples(2), {})
+    assert [result[1:] for result in results] == [([], 19), ([], 18)]

@@ -128,9 +128,10 @@ class Sharding:
             return False
         inside = {part for block in stack.blocks for part in block.modules()}
         drops = any(part.training and part.p > 0 and part not in inside for part in self._dropouts)
-        if drops and (self._has_models or not self._group.has_layouts):  # each rank draws its own mask
+        if drops and not self._group.has_layouts:  # each rank draws its own mask
             return True
-        return all(_close(a, b) for _, theirs in reports for a, b in zip(theirs, reports[0][1]))
+        pairs = (pair for _, theirs in reports for pair in zip(theirs, reports[0][1]))
+        return all(_close(a, b) or (drops and _close_where_kept(a, b)) for a, b in pairs)
 
     def _announce(self, verdict: Verdict) -> None:
         """The first cause in each part."""
@@ -179,3 +180,9 @@ def _close(a: list[float], b: list[float]) -> bool:
     """A GPU's sums may round differently from one rank to the next."""
     scale = max(map(abs, a))
     return not any(abs(x - y) > 2**-7 * scale for x, y in zip(a, b))
+
+
+def _close_where_kept(a: list[float], b: list[float]) -> bool:
+    """Whether they are the same values under two dropout masks."""
+    kept = [(x, y) for x, y in zip(a, b) if x and y]
+    return len(kept) >= _SAMPLE // 8 and _close([x for x, _ in kept], [y for _, y in kept])
