@@ -512,7 +512,7 @@ class UsesWeights(GPT):
 
 @pytest.mark.parametrize(
     ("settings", "strategy"),
-    [({}, RECOMPUTE), ({"uses": False}, {}), slow({"call": partial(checkpoint, use_reentrant=True)}, {})],
+    [({}, RECOMPUTE), slow({"uses": False}, {}), slow({"call": partial(checkpoint, use_reentrant=True)}, {})],
 )
 def test_attention_weights_that_leave_a_block_are_computed_only_if_used(settings, strategy):
     said = ["need_weights=False"] * settings.get("uses", True)
@@ -555,7 +555,7 @@ class Switching(Language):
         return super().loss(batch)
 
 
-@pytest.mark.parametrize("extra", [Switched, slow(SwitchedByArgument), Sometimes])
+@pytest.mark.parametrize("extra", [Switched, slow(SwitchedByArgument), slow(Sometimes)])
 def test_a_part_that_starts_to_mix_tokens_later_stays_exact(extra):
     check(partial(Switching, extra=extra), said=["`roll` reaches across tokens"])
 
@@ -570,6 +570,7 @@ class Measuring(nn.Module):
         return x * 37 / tokens
 
 
+@pytest.mark.slow
 def test_a_part_that_returns_a_length_returns_the_whole_sequences():
     check(partial(Language, extra=Measuring), strategy={"check_model": False})
 
@@ -629,4 +630,16 @@ class DropsAfterALayout(Language):
 @pytest.mark.slow
 def test_inputs_that_differ_only_by_dropout_are_sharded_beside_a_layout():
     results = ranks.run(2, fit_and_listen, partial(DropsAfterALayout, WithDropout), samples(2), {})
+    assert [result[1:] for result in results] == [([], 19), ([], 18)]
+
+
+def first_block_whole():
+    model = GPT(extra=nn.Dropout)
+    model.cp_plan = {"parts.h.0": "whole"}
+    return model
+
+
+@pytest.mark.slow
+def test_dropout_in_a_whole_block_leaves_the_next_sharded():
+    results = ranks.run(2, fit_and_listen, partial(Language, first_block_whole), samples(2), {})
     assert [result[1:] for result in results] == [([], 19), ([], 18)]

@@ -126,7 +126,7 @@ class Sharding:
         reports = self._setting.together(([tuple(x.shape) for x in given], values))[:: self._tensor_ranks]
         if any(shapes != reports[0][0] for shapes, _ in reports):
             return False
-        inside = {part for block in stack.blocks for part in block.modules()}
+        inside = {part for block in stack.blocks[stack.blocks.index(call.module) :] for part in block.modules()}
         drops = any(part.training and part.p > 0 and part not in inside for part in self._dropouts)
         if drops and not self._group.has_layouts:  # each rank draws its own mask
             return True
