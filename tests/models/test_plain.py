@@ -23,6 +23,7 @@ from tests.models.plain_models import (
     GPT,
     HEADS,
     WIDTH,
+    Apply,
     Attention,
     Block,
     Diffusion,
@@ -39,7 +40,7 @@ RECOMPUTE = {"activation_checkpointing": True}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def fit_and_listen(make, data, strategy, **settings):
+def fit_and_listen(make, data, strategy, batch_size=2, **settings):
     """The weights, lit_cp's warnings, and the most rows that the last block's MLP multiplied in the last step."""
     module, rows = make(), []
     inner = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features in (48, 128)]
@@ -47,8 +48,8 @@ def fit_and_listen(make, data, strategy, **settings):
     weight.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:-1].numel()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer(strategy, **settings).fit(module, DataLoader(data, 2))
-    return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // 2
+        trainer(strategy, **settings).fit(module, DataLoader(data, batch_size))
+    return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // batch_size
 
 
 def check(make, size=2, strategy=(), said=(), tokens=37, length=None, is_shared=True):
@@ -484,4 +485,161 @@ class WithDropout(GPT):
 @pytest.mark.parametrize("precision", ["bf16-mixed", slow("bf16-true")])
 def test_neither_rounding_nor_dropout_fails_the_probe(precision):
     results = ranks.run(2, fit_and_listen, partial(Language, WithDropout), samples(2), {}, precision=precision)
+    assert [result[1:] for result in results] == [([], 19), ([], 18)]
+
+
+class GivesWeights(Block):
+    def __init__(self):
+        super().__init__(partial(nn.MultiheadAttention, WIDTH, HEADS, batch_first=True))
+
+    def forward(self, x):
+        out, weights = self.attention(x, x, x, attn_mask=~window(x.size(1)))
+        return x + self.mlp(out), weights
+
+
+class UsesWeights(GPT):
+    def __init__(self, uses=True, call=lambda block, x: block(x)):
+        super().__init__(GivesWeights)
+        self.uses, self.call = uses, call
+
+    def through(self, x):
+        extra = 0
+        for block in self.parts.h:
+            x, weights = self.call(block, x)
+            extra = extra + weights.square().sum(-1, keepdim=True) if self.uses else 0
+        return x + extra
+
+
+@pytest.mark.parametrize(
+    ("settings", "strategy"),
+    [({}, RECOMPUTE), slow({"uses": False}, {}), slow({"call": partial(checkpoint, use_reentrant=True)}, {})],
+)
+def test_attention_weights_that_leave_a_block_are_computed_only_if_used(settings, strategy):
+    said = ["need_weights=False"] * settings.get("uses", True)
+    check(partial(Language, UsesWeights, **settings), strategy=strategy, said=said)
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_on = False
+
+    def forward(self, x, steps=0):
+        return x.roll(steps + self.is_on, 1) if steps or self.is_on else x
+
+
+class SwitchedByArgument(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.is_on = Switched(), False
+
+    def forward(self, x):
+        return self.inner(x, int(self.is_on))
+
+
+class Sometimes(nn.Module):
+    def forward(self, x):
+        return x.roll(1, 1) if random.random() < 0.5 else x
+
+
+class Switching(Language):
+    """Its blocks' extra parts mix tokens from the second step on."""
+
+    steps = 0
+
+    def loss(self, batch):
+        for block in self.model.parts.h:
+            block.extra.is_on = self.steps > 0
+        random.seed(self.steps)  # 0.84 and 0.76, and then 0.13
+        self.steps += 1
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize("extra", [Switched, slow(SwitchedByArgument), slow(Sometimes)])
+def test_a_part_that_starts_to_mix_tokens_later_stays_exact(extra):
+    check(partial(Switching, extra=extra), said=["`roll` reaches across tokens"])
+
+
+class Measuring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Apply(lambda x: (x, x.size(1)))
+
+    def forward(self, x):
+        x, tokens = self.inner(x)
+        return x * 37 / tokens
+
+
+@pytest.mark.slow
+def test_a_part_that_returns_a_length_returns_the_whole_sequences():
+    check(partial(Language, extra=Measuring), strategy={"check_model": False})
+
+
+class TakesThree(GivesWeights):
+    def forward(self, q, k, v):
+        return q + self.mlp(self.attention(q, k, v, need_weights=False)[0])
+
+
+class PassesThrice(GPT):
+    def __init__(self, is_frozen):
+        super().__init__(TakesThree)
+        self.is_frozen = is_frozen
+
+    def through(self, x):
+        x = x.detach() if self.is_frozen else x
+        for block in self.parts.h:
+            x = block(x, x, x)
+        return x
+
+
+def test_a_tensor_that_is_query_key_and_value_is_split_along_its_tokens_in_a_batch_of_many_rows():
+    make, data = partial(Language, PassesThrice, is_frozen=False), samples(6, 4)
+    found, messages, _ = zip(*ranks.run(2, fit_and_listen, make, data, {}, 6))
+    assert_same_weights(found, one_process(make, data, 6))
+    assert not messages[0]
+
+
+def test_a_tensor_that_is_passed_thrice_is_recomputed_from_the_host():
+    check(partial(Language, PassesThrice, is_frozen=True), strategy=RECOMPUTE | {"activation_offload": True})
+
+
+class SharesRowsOut(Language):
+    """Beside a Hugging Face model and a dropout, each rank runs the blocks on one row of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.helper, self.drop = tiny(intermediate_size=40).requires_grad_(False), nn.Dropout()
+
+    def training_step(self, batch):
+        layout = self.trainer.strategy.group.layout(2, causal=False)
+        return self.loss({"input_ids": layout.shard(batch["input_ids"], 0)})
+
+
+def test_dropout_does_not_hide_that_the_work_is_shared_out_already():
+    found, messages, _ = zip(*ranks.run(2, fit_and_listen, SharesRowsOut, samples(2), {"check_model": False}))
+    assert_same_weights(found, one_process(SharesRowsOut, samples(2)))
+    assert "different inputs" in messages[0][0]
+
+
+class DropsAfterALayout(Language):
+    def training_step(self, batch):
+        self.trainer.strategy.group.layout(2)
+        return self.loss(batch)
+
+
+@pytest.mark.slow
+def test_inputs_that_differ_only_by_dropout_are_sharded_beside_a_layout():
+    results = ranks.run(2, fit_and_listen, partial(DropsAfterALayout, WithDropout), samples(2), {})
+    assert [result[1:] for result in results] == [([], 19), ([], 18)]
+
+
+def first_block_whole():
+    model = GPT(extra=nn.Dropout)
+    model.cp_plan = {"parts.h.0": "whole"}
+    return model
+
+
+@pytest.mark.slow
+def test_dropout_in_a_whole_block_leaves_the_next_sharded():
+    results = ranks.run(2, fit_and_listen, partial(Language, first_block_whole), samples(2), {})
     assert [result[1:] for result in results] == [([], 19), ([], 18)]

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from lit_cp import private
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
-from lit_cp.models.plain.calls import mapped, tensors
+from lit_cp.models.plain.calls import mapped, numbering, tensors
 from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
 from lit_cp.models.plain.place import Place, RankShare
 from lit_cp.models.plain.plan import read_plan
-from lit_cp.models.plain.sharded import Sharded, all_whole, local, sharded, stand_ins
+from lit_cp.models.plain.sharded import Deferred, Sharded, all_whole, local, settled, sharded, stand_ins
 from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
 from lit_cp.models.plain.watch import Places
 from lit_cp.transforms import rng
@@ -61,6 +61,7 @@ class _Passage:
 
     layout: Layout  # for the budget, since what attention saves depends on it
     inputs: Places
+    numbering: list[int]  # a tensor that is passed twice comes back from the host as two
     outputs: list[Place | None] = field(default_factory=list)
 
 
@@ -84,7 +85,7 @@ def _inside(
 @torch.compiler.disable(reason="the block's tokens are sharded by lit_cp")
 def _resume(forward: Callable[..., Any], call: Call, passage: _Passage) -> Any:
     places, outputs = passage.inputs, []
-    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x)
+    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x, passage.numbering)
     share = next(iter(places.values())).share
 
     def stored(x: Tensor) -> Tensor:
@@ -132,7 +133,8 @@ class _Outside:
             return True, given.to(forward)
         share = next(iter(places.values())).share
         assert isinstance(share, RankShare)
-        passage, plain = _Passage(share.layout, places), mapped(given, lambda n, x: local(x) if n in places else x)
+        passage = _Passage(share.layout, places, numbering(given))
+        plain = mapped(given, lambda n, x: local(x) if n in places else x)
         out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
         at = passage.outputs
         out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))
@@ -140,8 +142,12 @@ class _Outside:
         if is_compiled or saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
             self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
             self.sharding.warn(message, message)
-        gathers = self.stack.gathers_always or self.block is self.stack.blocks[-1]
-        return True, (gathered_call(out) if gathers else out).args[0]
+        self.stack.is_reentrant |= is_in_function
+        if self.stack.gathers_always:
+            return True, gathered_call(out).args[0]
+        if self.stack.is_reentrant:
+            out = mapped(out, lambda _, x: x.whole() if isinstance(x, Deferred) else x)
+        return True, settled(out.args[0]) if self.block is self.stack.blocks[-1] else out.args[0]
 
 
 def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:

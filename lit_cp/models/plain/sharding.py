@@ -32,6 +32,7 @@ class StackState:
     blocks: list[nn.Module]
     left_alone: set[bool] = field(default_factory=set)  # in training or not: its inputs are a rank's own already
     gathers_always: bool = False  # after each block, since what lies between them would lose a sharded tensor's place
+    is_reentrant: bool = False  # it runs in a checkpoint that would give a deferred result no gradient
 
 
 class Sharding:
@@ -44,7 +45,7 @@ class Sharding:
         self._tensor_ranks, self._has_models = mesh.degrees.tensor, has_models
         self._dropouts = [part for part in plan.names if isinstance(part, nn.Dropout)]
         self._verdicts: dict[Hashable, Verdict] = {}
-        self._wrapped: set[nn.Module] = set()
+        self._shown: dict[nn.Module, set[Hashable]] = {}  # for each part that has been wrapped
         self._warned: set[Hashable] = set()
         self._is_busy = False  # the context ranks have done different work
 
@@ -71,6 +72,8 @@ class Sharding:
                 self.leave_alone(stack, True, False)
                 return as_whole()
             self._announce(self._verdicts[case])
+            for part, circumstances in self._verdicts[case].shown:
+                self._shown[part].add(circumstances)
         if not (verdict := self._verdicts[case]).split:
             return as_whole()
         if held:
@@ -96,11 +99,10 @@ class Sharding:
         with torch.no_grad():
             whole = gathered_call(call)
         whole = mapped(whole, lambda n, x: x.requires_grad_(x.is_floating_point()) if n in places else x)
-        for part in set(block.modules()) - self._wrapped - {block}:
-            wrap_part(part)
-            self._wrapped.add(part)
+        for part in set(block.modules()) - self._shown.keys() - {block}:
+            wrap_part(part, self._shown.setdefault(part, set()))
         if self._plan.styles.get(block) == "local":
-            forward = partial(run_part, block, forward)
+            forward = partial(run_part, block, (), forward)
         proves, is_checkpointed = setting.options.check_model, setting.options.recomputes or saving_hooks() > 0
         judge = Judge(forward, whole, self._plan, hooked, self._group, setting.together, proves, is_checkpointed)
         if places:
@@ -124,11 +126,12 @@ class Sharding:
         reports = self._setting.together(([tuple(x.shape) for x in given], values))[:: self._tensor_ranks]
         if any(shapes != reports[0][0] for shapes, _ in reports):
             return False
-        inside = {part for block in stack.blocks for part in block.modules()}
+        inside = {part for block in stack.blocks[stack.blocks.index(call.module) :] for part in block.modules()}
         drops = any(part.training and part.p > 0 and part not in inside for part in self._dropouts)
-        if drops and (self._has_models or not self._group.has_layouts):  # each rank draws its own mask
+        if drops and not self._group.has_layouts:  # each rank draws its own mask
             return True
-        return all(_close(a, b) for _, theirs in reports for a, b in zip(theirs, reports[0][1]))
+        pairs = (pair for _, theirs in reports for pair in zip(theirs, reports[0][1]))
+        return all(_close(a, b) or (drops and _close_where_kept(a, b)) for a, b in pairs)
 
     def _announce(self, verdict: Verdict) -> None:
         """The first cause in each part."""
@@ -177,3 +180,9 @@ def _close(a: list[float], b: list[float]) -> bool:
     """A GPU's sums may round differently from one rank to the next."""
     scale = max(map(abs, a))
     return not any(abs(x - y) > 2**-7 * scale for x, y in zip(a, b))
+
+
+def _close_where_kept(a: list[float], b: list[float]) -> bool:
+    """Whether they are the same values under two dropout masks."""
+    kept = [(x, y) for x, y in zip(a, b) if x and y]
+    return len(kept) >= _SAMPLE // 8 and _close([x for x, _ in kept], [y for _, y in kept])
