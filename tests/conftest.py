@@ -31,3 +31,4 @@ def pytest_runtest_setup(item):
 
 def pytest_sessionfinish():
     ranks.stop()
+    gc.unfreeze()

@@ -1,5 +1,6 @@
 """Imported once by the process that test ranks are forked from, so that each of them starts at once."""
 
+import atexit
 import gc
 import importlib
 
@@ -17,3 +18,4 @@ for name in (
 ):
     importlib.import_module(name)
 gc.freeze()  # or each full collection in a rank would walk, and so copy, all that it shares with this process
+atexit.register(gc.unfreeze)

@@ -49,7 +49,7 @@ def test_set_up_makes_as_many_groups_on_512_ranks_as_on_32(job, options):
     for size in (32, 512):
         job(size)
         with mock.patch.object(c10d, "_new_process_group_helper", wraps=c10d._new_process_group_helper) as spy:
-            chosen = Options(check_model=False, **options)
+            chosen = Options(check_model=False, sequence_parallel=False, **options)  # no rank is there to prove them
             parallelize(tiny(), build_mesh(chosen, CPU, 8, MINUTE), chosen)
         made.append(spy.call_count)
     assert made[0] == made[1] <= 10
