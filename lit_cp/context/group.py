@@ -43,7 +43,7 @@ class ContextParallelGroup:
 
     # Inside a tensor-parallel region: the width of this rank's heads together, and its rank among the tensor ranks.
     own_heads = (0, 0)
-    has_layouts = False  # whether `layout` has been called
+    has_layouts = False  # whether the user's code has called `layout`
 
     def __init__(
         self,
@@ -117,10 +117,17 @@ class ContextParallelGroup:
             bidirectional: (start, stop) ranges of the sequence, whose tokens all see each other.
             window: keep only keys with `|query - key| < window`. Unlike `attention`'s, it evens out the ranks' work.
         """
-        bounds, mask = checked_mask(seq_len, bool(causal), cu_seqlens, chunk, bidirectional, window)
-        ulysses_size = self.expected.cheapest(self.size, self.ulysses_sizes, mask)
         self.has_layouts = True
-        return Layout(self, bounds, bool(causal), mask=mask, ulysses_size=ulysses_size)
+        return self.lay_out(seq_len, bool(causal), cu_seqlens, chunk, bidirectional, window)
+
+    def lay_out(
+        self, seq_len: int, causal: bool, cu_seqlens: Sequence[int] | Tensor | None, chunk: int | None = None,
+        bidirectional: Iterable[Sequence[int]] | Tensor = (), window: int | None = None,
+    ) -> Layout:  # fmt: skip
+        """`layout`, for lit_cp's own use."""
+        bounds, mask = checked_mask(seq_len, causal, cu_seqlens, chunk, bidirectional, window)
+        ulysses_size = self.expected.cheapest(self.size, self.ulysses_sizes, mask)
+        return Layout(self, bounds, causal, mask=mask, ulysses_size=ulysses_size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The differentiable sum over the group: it turns a loss over local tokens into the whole sequence's."""

@@ -157,10 +157,6 @@ def _wrap(
             plain.shard_plain(rest, models, mesh, gate, own, own_stream)
         else:
             heads.append(_shard_model(anatomy, mesh, gate, own, shares.get(anatomy.model), hooks))
-    inside = {part for anatomy in models for part in anatomy.boundary[0].modules()}
-    for part in module.modules():
-        if isinstance(part, nn.Dropout) and part not in inside and mesh.degrees.context > 1:
-            wrap_forward(part, own_stream)
     return [head for head in heads if head is not None]
 
 

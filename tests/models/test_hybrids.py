@@ -66,10 +66,15 @@ class Hybrid(Module):
             for start, stop in pairwise([*starts, len(ids)]):
                 logits = self.model(input_ids=ids[None, start:stop], use_cache=False).logits[0, :-1]
                 total = total + F.cross_entropy(logits.float(), labels[start + 1 : stop], reduction="sum")
-        return total / (batch["labels"][:, 1:] != -100).sum() / 10
+        return total / (batch["labels"][:, 1:] != -100).sum() * weight_of(batch)
 
     def training_step(self, batch):
-        return self.model(**batch).loss / 10
+        return self.model(**batch).loss * weight_of(batch)
+
+
+def weight_of(batch):
+    """A mean over two labels would take a step so large that one process in fp32 is itself 1e-4 off."""
+    return min(batch["labels"].shape[1], 30) / 300
 
 
 def trainable(family):

@@ -611,14 +611,26 @@ class SharesRowsOut(Language):
         self.helper, self.drop = tiny(intermediate_size=40).requires_grad_(False), nn.Dropout()
 
     def training_step(self, batch):
-        layout = self.trainer.strategy.group.layout(2, causal=False)
-        return self.loss({"input_ids": layout.shard(batch["input_ids"], 0)})
+        self.drop(self.helper(batch["input_ids"]).logits)
+        return self.loss({"input_ids": batch["input_ids"].chunk(2)[self.global_rank]})
 
 
 def test_dropout_does_not_hide_that_the_work_is_shared_out_already():
     found, messages, _ = zip(*ranks.run(2, fit_and_listen, SharesRowsOut, samples(2), {"check_model": False}))
     assert_same_weights(found, one_process(SharesRowsOut, samples(2)))
     assert "different inputs" in messages[0][0]
+
+
+def masks_around_blocks(kind):
+    module, masks = kind(WithDropout), []
+    module.model.drop.register_forward_hook(lambda _, args, out: masks.append(out == 0))
+    trainer({"check_model": False}).fit(module, DataLoader(samples(2)))
+    return torch.stack(masks)
+
+
+def test_dropout_around_the_blocks_has_one_mask_unless_the_users_code_shards():
+    assert torch.equal(*ranks.run(2, masks_around_blocks, Language))
+    assert not any(map(torch.equal, *ranks.run(2, masks_around_blocks, DropsAfterALayout)))
 
 
 class DropsAfterALayout(Language):

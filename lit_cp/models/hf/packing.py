@@ -81,7 +81,7 @@ class Packing:
         self.kept = real | blind if causal else started
         slots = self._kept_slots = self.kept.flatten().nonzero()[:, 0]
         bounds = [*starts.flatten()[slots].nonzero()[:, 0].tolist(), len(slots)]
-        self.layout = group.layout(len(slots), causal, bounds)
+        self.layout = group.lay_out(len(slots), causal, bounds)
         mine = slots[self.layout.positions]
         self.tokens = len(mine)
         adaptive = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))

@@ -57,8 +57,7 @@ def different_inputs(name: str, block: nn.Module) -> str:
     return (
         f"The context ranks give {_title(name, block)} different inputs, so lit_cp does not shard its "
         "tokens. That is right if you have shared the work out yourself. Otherwise give them the same batch, and draw "
-        "noise from torch's generator or seed the others, as seed_everything does. If nn.Dropout before "
-        "the block is the cause, use F.dropout there."
+        "noise from torch's generator or seed the others, as seed_everything does."
     )
 
 

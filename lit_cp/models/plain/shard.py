@@ -12,6 +12,7 @@ from lit_cp import private
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
 from lit_cp.models.plain.calls import mapped, numbering, tensors
+from lit_cp.models.plain.dropout import Dropouts
 from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
 from lit_cp.models.plain.place import Place, RankShare
 from lit_cp.models.plain.plan import read_plan
@@ -39,8 +40,15 @@ def shard_plain(
     if mesh.degrees.context == 1:
         run_layers(anatomy, setting)
         return
-    sharding = Sharding(plan, mesh, setting, own_stream, bool(models))
     stacks = [StackState(blocks) for blocks in plan.stacks]
+
+    def is_by_hand() -> bool:
+        """With neither blocks nor a model to shard, only the user's code can be doing it."""
+        return mesh.group.has_layouts or any(stack.left_alone for stack in stacks) or not (stacks or models)
+
+    inside = {part for model in models for part in model.boundary[0].modules()}
+    dropouts = Dropouts((part for part in anatomy.model.modules() if part not in inside), is_by_hand, own_stream, gate)
+    sharding = Sharding(plan, mesh, setting, own_stream, dropouts)
     for stack in stacks:
         for block in stack.blocks:
             wrap_forward(block, partial(_inside, block, stack, own_stream))

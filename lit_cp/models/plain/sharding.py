@@ -12,6 +12,7 @@ from lit_cp import private
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
 from lit_cp.models.plain.calls import mapped, tensors
+from lit_cp.models.plain.dropout import Dropouts
 from lit_cp.models.plain.hooks import adopt_hooks
 from lit_cp.models.plain.parts import gathered_call, run_part, wrap_part
 from lit_cp.models.plain.place import RankShare
@@ -39,11 +40,10 @@ class Sharding:
     """What has been found out about a module's blocks, alike on the ranks that hold a batch."""
 
     def __init__(
-        self, plan: Plan, mesh: Mesh, setting: Setting, own_stream: Callable[..., Any], has_models: bool
+        self, plan: Plan, mesh: Mesh, setting: Setting, own_stream: Callable[..., Any], dropouts: Dropouts
     ) -> None:
         self._plan, self._group, self._setting, self._own_stream = plan, mesh.group, setting, own_stream
-        self._tensor_ranks, self._has_models = mesh.degrees.tensor, has_models
-        self._dropouts = [part for part in plan.names if isinstance(part, nn.Dropout)]
+        self._tensor_ranks, self._dropouts = mesh.degrees.tensor, dropouts
         self._verdicts: dict[Hashable, Verdict] = {}
         self._shown: dict[nn.Module, set[Hashable]] = {}  # for each part that has been wrapped
         self._warned: set[Hashable] = set()
@@ -62,7 +62,7 @@ class Sharding:
         compares = not held and (case not in self._verdicts or bool(self._verdicts[case].split))
         if compares and not self._is_shared(call, stack):
             self.leave_alone(stack, block.training)
-            if not self._group.has_layouts or self._has_models:
+            if not self._group.has_layouts:
                 self.warn(advice.DIFFERENT, advice.different_inputs(self._plan.names[block], block))
             return as_whole()
         if case not in self._verdicts:
@@ -127,9 +127,7 @@ class Sharding:
         if any(shapes != reports[0][0] for shapes, _ in reports):
             return False
         inside = {part for block in stack.blocks[stack.blocks.index(call.module) :] for part in block.modules()}
-        drops = any(part.training and part.p > 0 and part not in inside for part in self._dropouts)
-        if drops and not self._group.has_layouts:  # each rank draws its own mask
-            return True
+        drops = bool(self._dropouts.drawing_apart() - inside)
         pairs = (pair for _, theirs in reports for pair in zip(theirs, reports[0][1]))
         return all(_close(a, b) or (drops and _close_where_kept(a, b)) for a, b in pairs)
 
