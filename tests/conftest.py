@@ -17,7 +17,6 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--require-slurm", action="store_true", help="fail the SLURM tests where they would be skipped")
-    parser.addoption("--every-mode", action="store_true", help="run all combinations where slow tests take a sample")
 
 
 def pytest_collection_finish():

@@ -5,7 +5,10 @@ import gc
 import importlib
 
 for name in (
+    "lit_cp.cli.fit",
+    "lit_cp.cli.settings",
     "lit_cp.finetune.module",
+    "lit_cp.models.hf.check_shares",
     "lit_cp.models.hf.check_tensor",
     "lit_cp.strategy.fabric",
     "hypothesis",

@@ -56,6 +56,8 @@ def stop():
 
 def _serve(pipe):
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # ranks outnumber cores, and gloo's threads spin on a lock whose holder they preempt
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while True:
         rank, ranks, folder, function, args, kwargs = pickle.loads(pipe.recv_bytes())
         os.chdir(folder)

@@ -1,7 +1,10 @@
+import contextlib
+import io
 import json
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 from functools import partial
@@ -143,15 +146,29 @@ def run_script(folder, *command):
     return done.stdout
 
 
+def run_as_a_launched_job(folder, *command):
+    os.chdir(folder)
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(torch.distributed.get_rank())),
+        mock.patch.object(sys, "argv", [*map(str, command)]),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+    ):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return printed.getvalue()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.py")), ids=lambda path: path.stem)
 def test_recipe_runs_as_a_script(tmp_path, recipe):
+    """One for Trainer and one for Fabric start their own ranks. The others save the imports."""
     tiny("bert" if recipe.stem == "long_classifier" else "llama", vocab_size=257).save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
     data = {"dpo": PAIRS, "grpo": [GROUP] * 2, "distil": TEXTS, "long_classifier": LABELLED}.get(recipe.stem, [])
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, data)))
     arguments = [*["model"] * (1 + (recipe.stem == "distil")), "data.jsonl"] if data else ["--steps=3"]
-    assert "loss" in run_script(tmp_path, recipe, "--devices=2", *arguments)
+    command = tmp_path, recipe, "--devices=2", *arguments
+    starts_ranks = recipe.stem in ("causal_block", "fabric_loop")
+    assert "loss" in (run_script(*command) if starts_ranks else ranks.run(2, run_as_a_launched_job, *command)[0])
 
 
 @pytest.mark.slow

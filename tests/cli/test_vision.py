@@ -15,7 +15,7 @@ from tests.cli.commands import call, column, fit, fit_on_this_rank
 from tests.finetune.reading import assistant, json_lines, user
 from tests.finetune.seeing import HAS_TORCHVISION, draw, image, needs_torchvision, opened, save, says, served
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 COLOURS = ("red", "blue")
 QUICK = ["--trainer.strategy.check_model=false", "--trainer.num_sanity_val_steps=0", "--data.seq_len=256"]
 
@@ -48,9 +48,12 @@ def changed(before, after):
 @pytest.mark.parametrize(
     "family",
     [
-        "llava",
-        pytest.param("gemma3", marks=slow),
-        *(pytest.param(x, marks=[slow, needs_torchvision]) for x in ("qwen3_vl", "qwen3_5", "gemma4", "mistral3")),
+        pytest.param("llava", marks=slow),
+        pytest.param("gemma3", marks=exhaustive),
+        *(
+            pytest.param(x, marks=[exhaustive, needs_torchvision])
+            for x in ("qwen3_vl", "qwen3_5", "gemma4", "mistral3")
+        ),
     ],
 )
 def test_an_export_tells_apart_the_images_that_it_was_trained_on(tmp_path, family):

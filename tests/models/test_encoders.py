@@ -70,11 +70,9 @@ def test_family(family, task, size, recomputes):
     assert_like_one_process(family, task, size, activation_checkpointing=recomputes)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", SETTINGS)
-def test_every_task_on_two_to_four_ranks_with_and_without_checkpointing(family, request):
-    if not request.config.getoption("--every-mode"):
-        pytest.skip("needs --every-mode")
+def test_every_task_on_two_to_four_ranks_with_and_without_checkpointing(family):
     for task in ["causal"] if family == "llama4_text" else ["masked", "class", "embed"]:
         for size, ulysses_size, form in ((2, 2, "right"), (3, 1, "left"), (4, 2, "right")):
             for recomputes in (False, True):

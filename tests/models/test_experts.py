@@ -86,12 +86,15 @@ def test_with_clipping_and_checkpointing(family, strategy):
     assert_like_one_process(4, mixture(family), [strategy | {"activation_checkpointing": True}], clip=0.5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", MIXTURES)
-def test_every_way_to_combine_the_sizes_on_four_ranks(family, request):
-    """Each family takes a fifth of them, or all with --every-mode."""
-    some = ON_FOUR[list(MIXTURES).index(family) :: len(MIXTURES)]
-    assert_like_one_process(4, mixture(family), ON_FOUR if request.config.getoption("--every-mode") else some)
+@pytest.mark.parametrize(
+    ("family", "turn"),
+    [
+        pytest.param(family, turn, marks=pytest.mark.slow if turn == index else pytest.mark.exhaustive)
+        for (index, family), turn in product(enumerate(MIXTURES), range(len(MIXTURES)))
+    ],
+)
+def test_every_way_to_combine_the_sizes_on_four_ranks(family, turn):
+    assert_like_one_process(4, mixture(family), ON_FOUR[turn :: len(MIXTURES)])
 
 
 @pytest.mark.slow

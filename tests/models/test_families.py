@@ -270,11 +270,29 @@ def test_gradients_on_real_weights(name):
     assert max(errors) < 1e-4
 
 
-@pytest.mark.slow
+SAMPLE = [
+    "falcon_mamba",
+    "gemma3n_text",
+    "gptj",
+    "lfm2",
+    "llama4_text",
+    "longcat_flash",
+    "opt",
+    "roberta",
+    "zamba2",
+    "bloom",
+]
+
+
 @pytest.mark.timeout(2400)
-def test_the_census_finds_140_families_exact_and_none_silently_wrong():
+@pytest.mark.parametrize(
+    ("families", "exact"),
+    [pytest.param(SAMPLE, 9, marks=pytest.mark.slow), pytest.param([], 140, marks=pytest.mark.exhaustive)],
+    ids=["a sample", "all"],
+)
+def test_the_census_finds_families_exact_and_none_silently_wrong(families, exact):
     script = Path(__file__).parents[2] / "scripts" / "census.py"
     table = subprocess.run(
-        [sys.executable, script, "--part=gradients"], capture_output=True, text=True, check=True
+        [sys.executable, script, *families, "--part=gradients"], capture_output=True, text=True, check=True
     ).stdout
-    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= 140
+    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= exact

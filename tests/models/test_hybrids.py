@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from unittest import mock
 
 import pytest
@@ -100,13 +100,16 @@ def test_each_kind_of_mixer(family, mode):
     assert_like_documents_alone(mode[0], [hybrid(family)], ulysses_size=mode[1], check_model=mode[0] == 2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("turn", range(len(MODES)))
-def test_every_family_in_some_mode(turn, request):
-    """With --every-mode, in all of them."""
-    families = PASSING_STATE if request.config.getoption("--every-mode") else PASSING_STATE[turn :: len(MODES)]
-    size, ulysses_size = MODES[turn]
-    assert_like_documents_alone(size, [*map(hybrid, families)], ulysses_size=ulysses_size, check_model=False)
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        pytest.param(family, mode, marks=pytest.mark.slow if turn == index % len(MODES) else pytest.mark.exhaustive)
+        for (turn, mode), (index, family) in product(enumerate(MODES), enumerate(PASSING_STATE))
+    ],
+    ids=str,
+)
+def test_every_family_in_every_mode(family, mode):
+    assert_like_documents_alone(mode[0], [hybrid(family)], ulysses_size=mode[1], check_model=False)
 
 
 @pytest.mark.parametrize("size", [1, 2])

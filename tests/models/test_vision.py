@@ -76,11 +76,9 @@ def test_family(family, size, strategy):
     assert_like_one_process(family, size, **strategy)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", list(FAMILIES)[:6])
-def test_on_two_to_four_ranks_with_and_without_checkpointing(family, request):
-    if not request.config.getoption("--every-mode"):
-        pytest.skip("needs --every-mode")
+def test_on_two_to_four_ranks_with_and_without_checkpointing(family):
     for size, ulysses_size in ((2, 2), (3, 1), (4, 2)):
         for recomputes in (False, True):
             options = {"activation_checkpointing": recomputes, "check_model": size == 2}
