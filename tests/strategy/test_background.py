@@ -83,6 +83,7 @@ def check_full_disk(folder, steps):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         signal.signal(signal.SIGXFSZ, handler)
+    dist.barrier()  # the first rank has removed the draft
     assert [path.name for path in folder.glob("*.ckpt*")] == ["step=2.ckpt"] and saved(folder / "step=2.ckpt")[2] == 2
 
 

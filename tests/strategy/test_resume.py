@@ -127,6 +127,7 @@ def check_signal(folder, number, batch, strategy):
     _, whole = train(folder, strategy=strategy)
     with pytest.raises(SystemExit) as stop:
         train(folder, "shuffled", "last", strategy, [Signal(number, batch), ModelCheckpoint(save_top_k=0)])
+    dist.barrier()  # the first rank has removed its lock
     assert stop.value.code == 128 + number and len(list(folder.glob("checkpoints/*"))) == 1
     assert_continues(train(folder, "shuffled", "last", strategy)[1], whole)
 
