@@ -50,11 +50,11 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
     )
     uses = parameter_uses(module)
     for block in blocks:
+        own = parameter_uses(block.module)  # before sharding replaces the experts' parameters
         for experts in block.routed if mesh.experts is not None else ():
             copies = mesh.experts[(mesh.experts.mesh_dim_names or ())[:-1]]  # type: ignore[index, union-attr]
             place = partial(_expert_placement, shards=copies.shape[-1])
             _gather_with(block.module, shard(experts, mesh=copies, shard_placement_fn=place))
-        own = parameter_uses(block.module)
         if own and all(uses[parameter] == count and parameter not in theirs for parameter, count in own.items()):
             unit = shard(block.module)
             if has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
 import lit_cp
@@ -172,6 +173,7 @@ def observe(folder):
     ids = samples(2, 5)[rank]["input_ids"][None]
     generated = module.model.generate(ids, max_new_tokens=2 + rank, do_sample=False, use_cache=True)
     job.fit(module, DataLoader(samples(2, 9 + 90 * rank)))
+    assert all(isinstance(layer, FSDPModule) for layer in module.model.model.layers)  # or all are gathered at once
     return local_part(module.model.model.layers[0].mlp.experts.down_proj).shape, module.losses, load, generated
 
 
