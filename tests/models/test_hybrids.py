@@ -140,6 +140,9 @@ def fit_with_warning(make, message, strategy):
         ("jamba", "× JambaMambaMixer"),
         pytest.param("minimax", "× MiniMaxLightningAttention", marks=pytest.mark.slow),
         pytest.param("rwkv", "4 × RwkvSelfAttention", marks=pytest.mark.slow),
+        pytest.param("mamba", "× MambaMixer", marks=pytest.mark.exhaustive),
+        pytest.param("falcon_mamba", "× FalconMambaMixer", marks=pytest.mark.exhaustive),
+        pytest.param("recurrent_gemma", "× RecurrentGemmaRecurrentBlock", marks=pytest.mark.exhaustive),
     ],
 )
 def test_any_other_mixer_runs_on_gathered_documents_and_says_so(family, named):

@@ -43,6 +43,7 @@ class Crossing:
     tile: ModelOutput | None = None  # if set, the backbone returns this and computes nothing
     whole: bool = False  # the head is to be given every token
     sums_routers: bool = False  # its auxiliary loss takes this rank's router logits
+    given: Mapping[str, Any] = field(default_factory=dict)  # the head's own inputs
     packing: Packing = field(init=False)
     local: ModelOutput = field(init=False)  # the backbone's output for this rank's tokens
     lazy: dict[str, Callable[[], Any]] = field(init=False)
@@ -164,6 +165,8 @@ class Boundary:
         return output
 
     def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+        if head is not None and self._anatomy.is_hybrid:
+            inputs = model_inputs.with_documents(inputs, head.given)
         rules = model_inputs.take_rules(inputs)
         self._check_batch({name: inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids")})
         config = self.model.config.get_text_config()

@@ -64,7 +64,8 @@ class ShardedHead:
         takes_tiles = self._head.takes_tiles and self._boundary.is_lazy and self._model.loss_function == self._loss
         labels = (inputs.get(name) for name in ("labels", "shift_labels"))
         on_host = {x: x.cpu() for x in labels if isinstance(x, Tensor)}
-        call = _Pass(whole=keeps_some or not takes_tiles, forward=forward, adapters=self._adapters(), on_host=on_host)
+        whole = keeps_some or not takes_tiles
+        call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), on_host=on_host)
         if call.whole:
             with holding(CROSSING, call):
                 output = forward(*args, **kwargs)

@@ -41,6 +41,11 @@ def _with_tensors(inputs: Inputs) -> set[str]:
     return {name for name, value in inputs.items() if any(isinstance(x, Tensor) for x in tree_leaves(value))}
 
 
+def with_documents(inputs: Inputs, given: Mapping[str, Any]) -> Inputs:
+    """A head with no use for positions, as RWKV's, drops the inputs that say where packed documents start."""
+    return inputs | {name: given.get(name) for name in ("position_ids", "cu_seq_lens_q") if inputs.get(name) is None}
+
+
 def take_rules(inputs: Inputs) -> Rule | Mapping[str, Rule | None] | None:
     """The masks that a model made for its decoder. The padding that they were made from takes their place."""
     given = inputs.get("attention_mask")

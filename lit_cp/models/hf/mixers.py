@@ -26,7 +26,7 @@ def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:
     for part in anatomy.boundary[-1].modules():
         install_seams(part)
     for mixer in {mixer.module: mixer for mixer in anatomy.mixers if mixer.kind != "attention"}.values():
-        wrapper = _on_documents if mixer.kind == "unknown" else partial(_through_seams, mixer)
+        wrapper = partial(_on_documents if mixer.kind == "unknown" else _through_seams, mixer)
         wrap_forward(mixer.module, torch.compiler.disable(wrapper))
         if "attention_mask" in (names := list(inspect.signature(mixer.module.forward).parameters)):
             wrap_forward(mixer.module, torch.compiler.disable(partial(_with_own_mask, names.index("attention_mask"))))
@@ -97,7 +97,7 @@ def _through_seams(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **k
     return out
 
 
-def _on_documents(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _on_documents(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Each document in which this rank has a token runs whole, and alone."""
     if (mixing := MIXING.get()) is None:
         return forward(*args, **kwargs)
@@ -120,6 +120,8 @@ def _on_documents(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     runs = packing.layout.runs
     documents = list(dict.fromkeys(run.document for run in runs))
+    # FSDP needs gradients for the same parameters on every rank, and a short document may not use them all.
+    zero = sum(parameter.flatten()[:0].sum() for parameter in mixer.module.parameters())
 
     def joined(*values: Any) -> Any:
         """What is not one entry a token is a state for a cache, which nobody reads."""
@@ -128,6 +130,6 @@ def _on_documents(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
             return values[0]
         outputs = dict(zip(documents, values))
         parts = [outputs[run.document].narrow(1, run.tokens.start - run.document.start, len(run.rows)) for run in runs]
-        return packing.with_fillers(torch.cat([*parts, values[0][:, :0]], 1))
+        return packing.with_fillers(torch.cat([*parts, values[0][:, :0] + zero], 1))
 
     return tree_map(joined, *map(of, documents or [None]))  # type: ignore[list-item]
