@@ -98,8 +98,13 @@ BF16_ERROR = 0.05
 TF32_ERROR = 0.01  # Triton's scans multiply fp32 tensors in TF32
 
 
+def documents():
+    """None predicts the first token of the next."""
+    return [x | {"labels": x["labels"].masked_fill(x["position_ids"] == 0, -100)} for x in samples(form="packed")]
+
+
 def error_of(weights, make=Module):
-    return relative_update_error(weights, one_process(make, samples(form="packed")), make().state_dict())
+    return relative_update_error(weights, one_process(make, documents()), make().state_dict())
 
 
 def fit_on_one_device(device, strategy, make=Module, precision="bf16-mixed"):
@@ -116,7 +121,7 @@ def fit_on_one_device(device, strategy, make=Module, precision="bf16-mixed"):
     run = trainer(
         strategy | {"save_distributed_checkpoint": False}, plugins=[OneDeviceEach()], precision=precision, **place
     )
-    run.fit(module, DataLoader(samples(form="packed"), 2))
+    run.fit(module, DataLoader(documents(), 2))
     run.save_checkpoint("whole.ckpt")
     return torch.load("whole.ckpt", weights_only=False)["state_dict"]
 

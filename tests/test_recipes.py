@@ -162,7 +162,10 @@ def run_as_a_launched_job(folder, *command):
 def test_recipe_runs_as_a_script(tmp_path, recipe):
     """One for Trainer and one for Fabric start their own ranks. The others save the imports."""
     tiny("bert" if recipe.stem == "long_classifier" else "llama", vocab_size=257).save_pretrained(tmp_path / "model")
-    byte_tokenizer().save_pretrained(tmp_path / "model")
+    tokenizer = byte_tokenizer()
+    if recipe.stem == "long_classifier":
+        tokenizer.pad_token = tokenizer.eos_token  # an encoder's has one
+    tokenizer.save_pretrained(tmp_path / "model")
     data = {"dpo": PAIRS, "grpo": [GROUP] * 2, "distil": TEXTS, "long_classifier": LABELLED}.get(recipe.stem, [])
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, data)))
     arguments = [*["model"] * (1 + (recipe.stem == "distil")), "data.jsonl"] if data else ["--steps=3"]
@@ -171,13 +174,20 @@ def test_recipe_runs_as_a_script(tmp_path, recipe):
     assert "loss" in (run_script(*command) if starts_ranks else ranks.run(2, run_as_a_launched_job, *command)[0])
 
 
-@pytest.mark.slow
-def test_gpu_check_runs_at_toy_size(tmp_path):
-    printed = run_script(tmp_path, ROOT / "scripts" / "gpu-check", "--toy")
-    assert all(
-        words in printed
-        for words in ("passed", "Ranks over gloo", "Over the peer", "torch's ring", "FP8 encode", "Estimated MB")
-    )
+@pytest.mark.parametrize(
+    "parts",
+    [
+        pytest.param({"replay": "torch's ring", "bandwidth": "FP8 encode"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"tests": "passed", "nccl": "Ranks over gloo", "step": "Over the peer", "memory": "Estimated MB"},
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+    ids=" ".join,
+)
+def test_gpu_check_runs_at_toy_size(tmp_path, parts):
+    printed = run_script(tmp_path, ROOT / "scripts" / "gpu-check", "--toy", "--parts", *parts)
+    assert all(words in printed for words in parts.values())
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]

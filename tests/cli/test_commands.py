@@ -143,7 +143,7 @@ def test_check_needs_only_a_config(tmp_path):
     assert status == 1 and "bloom" in printed and "ALiBi" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_check_compiles_a_layer(tmp_path):
     transformers.LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=4).save_pretrained(tmp_path)
     assert "fusion, on this CPU: exact" in call("check", tmp_path)[0]
@@ -185,7 +185,7 @@ def test_fit_starts_its_own_two_ranks(tmp_path):
     assert losses[0] - losses[-1] > 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smollm2_gives_one_ranks_losses_on_two_and_its_export_has_learnt(tmp_path, text):
     name = "HuggingFaceTB/SmolLM2-135M"
     for size in (1, 2):

@@ -101,5 +101,9 @@ def test_a_real_encoder_gives_the_same_embeddings_sharded_as_whole():
         batch = dict(transformers.AutoTokenizer.from_pretrained(REAL)(texts, padding=True, return_tensors="pt"))
     except OSError:
         pytest.skip("the hub cannot be reached")
-    expected = Real(partial(transformers.AutoModel.from_pretrained, REAL)).predict_step(batch)
-    torch.testing.assert_close(tuple(ranks.run(3, embed, batch)[0][0]), expected, rtol=0, atol=1e-5)
+    whole = Real(partial(transformers.AutoModel.from_pretrained, REAL))
+    (hidden, pooled), (found, found_pooled) = whole.predict_step(batch), ranks.run(3, embed, batch)[0][0]
+    real = batch["attention_mask"].bool()
+    torch.testing.assert_close((found[real], found_pooled), (hidden[real], pooled), rtol=0, atol=1e-5)
+    exact = whole.double().predict_step(batch)[0]  # on padding, one device in fp32 is itself up to 1e-4 off
+    assert (found - exact).abs().max() < 2 * (hidden - exact).abs().max()

@@ -84,7 +84,7 @@ def test_a_revision_that_is_not_there_is_named_and_one_of_a_folder_is_not_ignore
         load_config(str(revisions["main"]), revision="v1")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_that_fit_starts_later_ask_nothing_again(revisions, tmp_path):
     asked = []
     for devices in (1, 2):

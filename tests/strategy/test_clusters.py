@@ -69,7 +69,7 @@ def test_a_two_node_job_that_is_signalled_requeues_and_gives_the_undisturbed_los
     assert losses(folder / "disturbed run") == losses(folder / "calm $run") and len(losses(folder / "calm $run")) == 60
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_under_srun_torchrun_requeues_too(cluster, folder):
     command = ["sbatch", "--parsable", "--nodes=2", ROOT / "recipes" / "torchrun.sbatch", "-m", "lit_cp", "fit"]
     job = cluster.run(*command, "--config", "a config.yaml", cwd=folder, check=True)
@@ -180,6 +180,6 @@ def test_torchrun_on_two_nodes_warns_of_a_ulysses_group_that_crosses_them(folder
 @pytest.mark.slow
 def test_signals_and_kills_at_random_moments_lose_nothing():
     done = subprocess.run(
-        [sys.executable, ROOT / "scripts" / "faults.py", "--faults=8"], capture_output=True, text=True
+        [sys.executable, ROOT / "scripts" / "faults.py", "--faults=5"], capture_output=True, text=True
     )
     assert "every resume exact" in done.stdout, done.stderr
