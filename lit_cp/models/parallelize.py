@@ -1,5 +1,6 @@
 """`parallelize`: what the Trainer and Fabric strategies do to a module. Describe it, prove the description, apply."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     regions = regions_to_shard(rest, models, ranks, options, once, _warn)
     candidates = own_models(rest, models) if ranks > 1 and options.sequence_parallel else []
     sharing = {a.model: prove_shares(a, regions, mesh, once, _warn) for a in candidates if is_untouched(a.model)}
+    gc.collect()  # the probes' stand-ins have the model's widths, and are held by cycles
     _expect(models, mesh)
     for ulysses_size in mesh.group.ulysses_sizes:  # connect now, while nothing else is in flight
         mesh.group.posts(ulysses_size)
