@@ -27,6 +27,10 @@ def version(x: Tensor) -> int:
     return x._version
 
 
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 

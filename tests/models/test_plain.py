@@ -247,6 +247,14 @@ class Checkpointed(GPT):
         return x
 
 
+class AddsInPlace(GPT):
+    def through(self, x):
+        for block in self.parts.h:
+            skip, x = x, block(x)
+            x += skip
+        return x
+
+
 class InnerCheckpoint(Block):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
@@ -295,6 +303,7 @@ def compiled():
     ("settings", "said"),
     [
         ({"build": Checkpointed, "reentrant": False}, []),
+        ({"build": AddsInPlace}, []),
         slow({"build": Translator}, []),
         slow({"build": Checkpointed, "reentrant": True, "offloads": True}, ["Saved-tensor hooks"]),
         slow({"block": InnerCheckpoint}, []),

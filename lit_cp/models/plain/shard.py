@@ -152,10 +152,21 @@ class _Outside:
             self.sharding.warn(message, message)
         self.stack.is_reentrant |= is_in_function
         if self.stack.gathers_always:
-            return True, gathered_call(out).args[0]
-        if self.stack.is_reentrant:
+            out = gathered_call(out)
+        elif self.stack.is_reentrant:
             out = mapped(out, lambda _, x: x.whole() if isinstance(x, Deferred) else x)
-        return True, settled(out.args[0]) if self.block is self.stack.blocks[-1] else out.args[0]
+        if self.block is self.stack.blocks[-1]:
+            out = Call(self.block, settled(out.args), {})
+        return True, mapped(out, lambda _, x: _no_view(x)).args[0]
+
+
+def _no_view(x: Tensor) -> Tensor:
+    """FSDP hooks a block's outputs. On a view the hook is lost as soon as the model writes to it."""
+    if isinstance(x, Deferred) or not x.requires_grad:
+        return x
+    if isinstance(x, Sharded):
+        return sharded(local(x).clone(), x.place)
+    return x.clone() if private.is_view(x) else x
 
 
 def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:
