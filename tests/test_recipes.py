@@ -71,6 +71,7 @@ def fit_dpo():
     return weights(module), module.losses
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_ln_2_and_has_one_processs_gradients():
     found, losses = zip(*ranks.run(4, fit_dpo))
     module, batch = DPOWithSGD(tiny(vocab_size=257)), dpo.collate(byte_tokenizer(), PAIRS)

@@ -41,6 +41,7 @@ def loss_on_text(folder, model=None):
     return model(input_ids=ids, labels=ids).loss.item()
 
 
+@pytest.mark.slow
 def test_fit_reports_resumes_and_gives_the_same_losses_on_any_mesh(tmp_path):
     printed = fit(2, tmp_path / "two", *SHORT, "--data.batch_size=2")
     assert all(

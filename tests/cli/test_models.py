@@ -34,6 +34,7 @@ def json_lines(path, rows):
     return path
 
 
+@pytest.mark.slow
 def test_the_lora_recipe_is_checked_and_trains_on_a_mixture_of_experts(tmp_path):
     model = save(tmp_path / "model", "qwen3_moe", **EXPERTS)
     printed, status = call("check", model, f"--config={LORA}", "--no-fuse")

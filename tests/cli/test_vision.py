@@ -70,6 +70,7 @@ def test_an_export_tells_apart_the_images_that_it_was_trained_on(tmp_path, famil
             assert answer(model, processor, question(tmp_path, colour, seed)) == f"{colour[0]}<end>"
 
 
+@pytest.mark.slow
 def test_lora_with_a_frozen_tower_exports_merged_and_as_an_adapter(tmp_path):
     base, data = save(tmp_path / "base", "gemma3"), discs(tmp_path, 2)
     arguments = [f"--model.name={base}", f"--data.path={data}", "--model.lora={r: 2}", "--model.freeze_tower=true"]

@@ -32,7 +32,7 @@ def check_every_split(*some_cases):
                 assert_exact(attend(case, ulysses_size), expected)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 7, 8))])
+@pytest.mark.parametrize("size", [1, 2, 4, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5, 6, 7, 8))])
 def test_drawn_cases_equal_dense_attention_in_every_split(size):
     @settings(max_examples=60 // size + 5)
     @given(cases())
@@ -77,7 +77,7 @@ def check_smallest_tiles(lengths, causal, window):
         check_every_split(case)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_cpu_kernels_smallest_tiles_equal_dense_attention(size):
     @settings(max_examples=15)
     @given(st.lists(st.integers(1, 500), min_size=1, max_size=2), st.booleans(), st.none() | st.integers(1, 400))

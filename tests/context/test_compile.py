@@ -39,6 +39,7 @@ def check_compiled(block, ulysses_size, backend):
     assert graphs[2] == graphs[-1] <= 3  # sizes turn dynamic once, and nothing compiles after that
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ulysses_size", [1, 2])
 @pytest.mark.parametrize("block", [plain, checkpointed, kept])
 def test_a_block_compiles_whole_and_new_documents_do_not_recompile_it(block, ulysses_size):

@@ -16,6 +16,7 @@ SHORT = ["--data.seq_len=32", "--data.val_fraction=0", "--trainer.strategy.check
 MUON = ["--model.optimizer=Muon", "--model.schedule=cosine", "--model.warmup_steps=1", "--trainer.max_steps=4"]
 
 
+@pytest.mark.slow
 def test_muon_with_a_cosine_schedule_resumes_and_exports(tmp_path):
     fit(2, tmp_path / "a", *SHORT, *MUON, "--checkpoint.every_n_train_steps=2", "--checkpoint.save_top_k=-1")
     assert column(tmp_path / "a", "lr") == pytest.approx(

@@ -205,7 +205,8 @@ def resume(path, strategy, steps):
     return weights(module)
 
 
-@pytest.mark.parametrize("in_shards", [True, slow(False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("in_shards", [True, False])
 def test_a_checkpoint_resumes_at_another_size(tmp_path, in_shards):
     options = UNCHECKED | {"save_distributed_checkpoint": in_shards}
     for steps, expert in ((1, 2), (2, 4), (3, 1)):

@@ -199,6 +199,7 @@ def check_refusals():
     fit(partial(Module, with_a_token_shift), samples(2), {"check_model": False})
 
 
+@pytest.mark.slow
 def test_models_that_are_not_exact_are_refused_unless_the_check_is_skipped():
     ranks.run(2, check_refusals)
 

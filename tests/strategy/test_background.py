@@ -101,5 +101,6 @@ def check_stop(folder):
     assert_continues(resumed, train(folder, max_epochs=2)[1])
 
 
+@pytest.mark.slow
 def test_a_signal_waits_for_its_save_and_so_do_all_ranks_if_one_lacks_memory(tmp_path):
     ranks.run(2, check_stop, tmp_path)

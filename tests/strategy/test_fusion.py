@@ -154,6 +154,7 @@ def wrong_in_backward(graph, inputs):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "cause"), [(failing, "no compiler here"), (wrong_in_backward, "gradient of")])
 def test_a_compiler_that_fails_or_errs_on_one_rank_leaves_all_plain_with_one_warning(backend, cause):
     found, _, said = zip(*ranks.run(2, fit_fused, Module, samples(), {}, backend))
@@ -174,6 +175,7 @@ class Distilled(Module):
         return self.model(**batch).loss + sum(x.square().mean() for x in self.seen)
 
 
+@pytest.mark.slow
 def test_a_users_hook_inside_a_layer_is_called_once_a_step():
     make = Distilled
     found, graphs, said = ranks.run(1, fit_fused, make, samples(), {"activation_checkpointing": "auto"}, "eager")[0]

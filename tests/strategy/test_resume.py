@@ -106,7 +106,7 @@ def check_every_checkpoint(folder, loader):
     assert_continues(train(folder, loader, "last")[1], whole)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", ["shuffled", *(pytest.param(x, marks=pytest.mark.slow) for x in [*LOADERS][1:])])
 def test_resume_is_exact_from_any_hook(tmp_path, loader):
     ranks.run(2 if loader == "shuffled" else 1, check_every_checkpoint, tmp_path, loader)
 
@@ -172,6 +172,7 @@ def state_after(folder, strategy, steps):
     return dict(weights(module)), optimizer["state"], module.losses
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_degrees(tmp_path):
     saved = ranks.run(4, state_after, tmp_path, {"tensor_parallel_size": 2}, 5)[0]
     losses = ranks.run(4, state_after, tmp_path, {"tensor_parallel_size": 2}, 8)[0][2]

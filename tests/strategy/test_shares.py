@@ -54,6 +54,7 @@ def test_norms_residuals_and_the_loss_see_half_the_tokens():
     assert before == {"layer": 800, "attention": 800, "loss": 798}
 
 
+@pytest.mark.slow
 def test_with_checkpointing_and_tiles_no_more_is_sent():
     options = {"activation_checkpointing": True, "tile_size": 100}
     shared, whole = (
