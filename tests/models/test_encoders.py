@@ -48,8 +48,13 @@ def fit(make, data, strategy):
     return weights(module), seen[-1]
 
 
+def with_sdpa(family, task):
+    """Left padding may have no token in its window. SDPA gives zeros there, and eager attention an arbitrary value."""
+    return tiny(family, TASKS[task], "sdpa", **SETTINGS[family])
+
+
 def assert_like_one_process(family, task, size, form="right", **strategy):
-    make = partial(Embedder if task == "embed" else Module, partial(tiny, family, TASKS[task], **SETTINGS[family]))
+    make = partial(Embedder if task == "embed" else Module, partial(with_sdpa, family, task))
     found, seen = zip(*ranks.run(size, fit, make, data := data_for(task, form), strategy))
     assert_same_weights(found, one_process(make, data))
     assert max(seen) <= 2 * 37 / size + 2
