@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-import psutil
 import torch
 from torch import nn
 
+from lit_cp.host_memory import host_memory
 from lit_cp.transforms.anatomy import Anatomy, Block
 from lit_cp.transforms.fsdp import local_part
 from lit_cp.transforms.options import Options
@@ -36,7 +36,7 @@ def head_bytes(anatomy: Anatomy, tile: int | None) -> int:
 
 def free_bytes(device: torch.device, ranks_per_node: int) -> float:
     if device.type != "cuda":
-        return USABLE * psutil.virtual_memory().available / ranks_per_node
+        return USABLE * host_memory().available / ranks_per_node
     (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - used
     return min(USABLE * total - used, 0.95 * (free + cached))  # the second, where another process shares the card
