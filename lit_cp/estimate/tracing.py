@@ -17,11 +17,12 @@ from lit_cp.context.kept import kept_or_computed
 from lit_cp.estimate.empty_rank import empty_rank
 from lit_cp.models.hf.stand_in import structure
 from lit_cp.private import TorchDispatchMode, has_no_storage, tree_leaves
-from lit_cp.transforms import loss, recompute, tiling
+from lit_cp.transforms import loss, tiling
 from lit_cp.transforms.anatomy import Anatomy
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.modules import is_stack, outermost, wrap_forward
 from lit_cp.transforms.options import Options
+from lit_cp.transforms.pinned import Allocation, Arena
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def trace(
         mock.patch.multiple(
             Exchange, _pack=lambda *args: None, wait_into=lambda self, *args, **kwargs: self._arrived()
         ),
-        mock.patch.object(recompute, "to_host", counter.to_host),
+        mock.patch.multiple(Allocation, copy_from=lambda *args: None, copy_to=lambda *args: None),
+        mock.patch.object(Arena, "allocate", lambda _, size: counter.allocate_on_host(size)),
     ):
         results: dict[int, Any] = {}
         for index, (block, kind) in enumerate(zip(short.stacks[0], kinds)):
@@ -110,7 +112,6 @@ class _LiveBytes(TorchDispatchMode):
         super().__init__()
         self._needs = {} if needs is None else needs
         self.live = self.peak = self.on_host = 0
-        self._counting = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "lit_cp":
@@ -122,7 +123,7 @@ class _LiveBytes(TorchDispatchMode):
 
     def _counted(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if op.namespace == "prim" or op.is_view or not self._counting:
+        if op.namespace == "prim" or op.is_view:
             return result
         existing = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if has_no_storage(x)}
         for storage in (x.untyped_storage() for x in tree_leaves(result) if has_no_storage(x)):
@@ -157,9 +158,6 @@ class _LiveBytes(TorchDispatchMode):
         self.live += size
         self.peak = max(self.peak, self.live)
 
-    def to_host(self, x: Tensor) -> Tensor:
-        self.on_host += x.nbytes
-        self._counting = False
-        host = x.new_empty(x.shape)
-        self._counting = True
-        return host
+    def allocate_on_host(self, size: int) -> Allocation:
+        self.on_host += size
+        return Allocation([])

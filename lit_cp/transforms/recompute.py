@@ -8,10 +8,13 @@ from weakref import ref
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from lit_cp.context.attention import keep_attention
+from lit_cp.host_memory import HostMemoryError
 from lit_cp.transforms.options import Keep
+from lit_cp.transforms.pinned import Allocation, Arena
 
 _LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
 
@@ -35,15 +38,12 @@ class Recomputation:
             return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False, **policy)
 
 
-def to_host(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=True)
-
-
 class _Stored:
     """A tensor in host memory, linked to the one stored before it, which backward will want next."""
 
-    def __init__(self, host: Tensor, device: torch.device, earlier: "ref[_Stored] | None") -> None:
-        self.host, self.device, self.earlier = host, device, earlier
+    def __init__(self, x: Tensor, host: Allocation, earlier: "ref[_Stored] | None") -> None:
+        self.like, self.shape, self.nbytes = x.new_empty(0), x.shape, x.nbytes
+        self.host, self.earlier = host, earlier
         self.fetched: Tensor | None = None
 
 
@@ -51,22 +51,28 @@ class Offload:
     """Saved-tensor hooks that copy on a side stream: out while the block computes, and back one block ahead.
 
     torch's `save_on_cpu` copies on the compute stream, which then waits. On the CPU the streams do nothing.
+    A tensor keeps its place in the arena for as long as autograd keeps it, so a retained graph can fetch it again.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._api = torch.get_device_module(device.type)
-        self._side = self._api.Stream()
+        self.arena = Arena(device)
+        self._device_type, self._api = device.type, torch.get_device_module(device.type)
+        self._side = self._api.Stream()  # the arena's only stream
         self._latest: ref[_Stored] | None = None
         self._leaving: Tensor | None = None  # held until its copy is known to be over, so that its memory is not reused
 
     def pack(self, x: Tensor) -> Tensor | _Stored:
-        if x.numel() == 0 or not x.is_floating_point():
-            return x.detach()
+        x = x.detach()
+        is_dense = x.layout == torch.strided and not isinstance(x, DTensor)
+        if x.numel() == 0 or not x.is_floating_point() or not is_dense or x.device.type != self._device_type:
+            return x
+        x = x.contiguous()
+        stored = _Stored(x, self._allocate(x.nbytes), self._latest)
         self._api.current_stream().wait_stream(self._side)
         self._side.wait_stream(self._api.current_stream())
+        self._latest, self._leaving = ref(stored), x
         with self._api.stream(self._side):
-            stored = _Stored(to_host(x.detach()), x.device, self._latest)
-        self._latest, self._leaving = ref(stored), x.detach()
+            stored.host.copy_from(x)
         return stored
 
     def unpack(self, stored: Tensor | _Stored) -> Tensor:
@@ -76,16 +82,28 @@ class Offload:
         self._api.current_stream().wait_stream(self._side)
         x, stored.fetched, self._leaving = stored.fetched, None, None
         earlier = None if stored.earlier is None else stored.earlier()
-        if earlier is not None and earlier.host.nbytes <= _LARGEST_AHEAD:
+        if earlier is not None and earlier.nbytes <= _LARGEST_AHEAD:
             self._fetch(earlier)
         assert x is not None
         return x
 
+    def _allocate(self, size: int) -> Allocation:
+        try:
+            return self.arena.allocate(size)
+        except OSError as error:  # the arena's refusal, or the system's
+            raise HostMemoryError(
+                f"Offloaded activations do not fit in host memory: {error}. Give the job more memory (SLURM's --mem, "
+                "or the container's limit), use a shorter sequence or a smaller batch, or spread the sequence over "
+                "more nodes. `lit-cp estimate --host-memory GB` says what fits."
+            ) from None
+
     def _fetch(self, stored: _Stored) -> None:
-        if stored.fetched is None:
-            stored.fetched = stored.host.new_empty(stored.host.shape, device=stored.device)  # from the compute stream
-            self._side.wait_stream(self._api.current_stream())
-            with self._api.stream(self._side):
-                stored.fetched.copy_(stored.host, non_blocking=True)
-            if stored.fetched.is_cuda:
-                stored.fetched.record_stream(self._side)  # in case it is freed without ever being asked for
+        if stored.fetched is not None:
+            return
+        fetched = stored.like.new_empty(stored.shape)  # on the compute stream, which will use and free it
+        self._side.wait_stream(self._api.current_stream())
+        with self._api.stream(self._side):
+            stored.host.copy_to(fetched)
+        if fetched.is_cuda:
+            fetched.record_stream(self._side)  # in case it is freed without ever being asked for
+        stored.fetched = fetched

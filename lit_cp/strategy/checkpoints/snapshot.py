@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from lit_cp.host_memory import HostMemoryError, host_memory
+from lit_cp.transforms.pinned import host_bytes
 
 _USABLE = 0.8  # of a node's free memory
 
@@ -22,10 +24,10 @@ class Snapshots:
 
     def reserve(self, like: list[Tensor], ranks: int) -> None:
         """Getting memory takes longer than copying into it."""
-        with suppress(MemoryError, RuntimeError):  # `take` will try again, and say so
+        with suppress(OSError, RuntimeError):  # `take` will try again, and say so
             _require_room(like, ranks)
             for x in like:
-                room = torch.zeros_like(x, device="cpu", pin_memory=self._device.type == "cuda")
+                room = _pinned_like(x) if _can_pin(x) else torch.zeros_like(x, device="cpu")
                 self._spare.setdefault(_kind(x), []).append(room)
 
     @torch.no_grad()
@@ -78,16 +80,33 @@ class _WithTensors(pickle.Unpickler):
 
 
 def _copied(x: Tensor, room: Tensor | None) -> Tensor:
-    if room is None:
-        return x.to("cpu", copy=True, non_blocking=True)  # from a GPU, into pinned memory
+    if room is None and not _can_pin(x):
+        return x.to("cpu", copy=True)
+    room = _pinned_like(x) if room is None else room
     _local(room).copy_(_local(x), non_blocking=True)
+    return room
+
+
+def _can_pin(x: Tensor) -> bool:
+    """Whether it is a dense tensor on a GPU, whose copy into pinned memory does not make the host wait."""
+    local = _local(x)
+    return local.is_cuda and type(local) in (Tensor, nn.Parameter) and x.layout == torch.strided and local.numel() > 0
+
+
+@torch.no_grad()
+def _pinned_like(x: Tensor) -> Tensor:
+    """An empty host tensor, or DTensor, like `x`. torch's own pinned memory would be rounded up to a power of two."""
+    room = torch.empty_like(x, device="cpu")
+    local = _local(room)
+    pinned = host_bytes(local.nbytes, _local(x).device)
+    local.set_(pinned.untyped_storage(), 0, local.shape, local.stride())
     return room
 
 
 def _require_room(tensors: list[Tensor], ranks: int) -> None:
     needed = sum(_local(x).numel() * x.element_size() for x in tensors)
-    if needed * ranks > _USABLE * psutil.virtual_memory().available:
-        raise MemoryError(f"its {needed / 1e9:.1f} GB do not fit in free host memory")
+    if needed * ranks > _USABLE * (memory := host_memory()).available:
+        raise HostMemoryError(f"{ranks} rank(s) need {needed / 1e9:.1f} GB each, and {memory}")
 
 
 def _local(x: Tensor) -> Tensor:
