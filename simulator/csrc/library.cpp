@@ -1,6 +1,7 @@
 // A device that is "cuda" to a CPU build of torch. This file registers it, and holds what native.py calls.
 //
 // The parts are headers of one translation unit, since nearly all of the build's time goes into torch's own headers.
+#include <ATen/Context.h>
 #include <torch/library.h>
 
 #include "operators.h"
@@ -15,7 +16,7 @@ REGISTER_CUDA_HOOKS(CUDAHooks);
 namespace simulator {
 namespace {
 
-// operators.py has these, since their CUDA kernels take more than their CPU kernels do.
+// operators.py has these, since their CPU kernels cannot stand in for their CUDA kernels.
 const std::set<std::string> kWrittenInPython = {"native_dropout", "histc"};
 // These choose a back end by the device, and would look for cuDNN, so they go to the host whole.
 const std::set<std::string> kRunWhole = {"convolution", "convolution_backward"};
@@ -79,6 +80,7 @@ void simulator_listen(simulator::Listener listener) { simulator::listener = list
 void simulator_register() {
   c10::SetAllocator(c10::DeviceType::CUDA, &simulator::device_allocator);
   at::setHostAllocator(c10::DeviceType::CUDA, &simulator::pinned_allocator);
+  at::globalContext().lazyInitDevice(c10::DeviceType::CUDA);  // until then torch takes no memory to be pinned
   simulator::register_aten_operators();
   auto& own = *new torch::Library(torch::Library::DEF, "simulator", std::nullopt, __FILE__, __LINE__);
   own.def("launch(str name, Tensor[] written, Tensor[] read) -> Tensor[]",
