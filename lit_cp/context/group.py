@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_cp.comm.agreement import agree
 from lit_cp.comm.collectives import Route, all_reduce
-from lit_cp.comm.exchange import Post, Shape, ToPeers, nowhere
+from lit_cp.comm.exchange import Post, Shape, ToAll, ToPeers, nowhere
 from lit_cp.comm.groups import split
 from lit_cp.context.arguments import checked_mask
 from lit_cp.context.layout import Layout
@@ -64,7 +64,7 @@ class ContextParallelGroup:
         require_ulysses_fits(self.ulysses_size, self.size)
         require_kernel_name(kernel)
         self.fp8, self.kernel, self.expected = fp8, kernel, Expected()
-        self._posts: dict[tuple[str, int], Post] = {}
+        self._posts: dict[tuple[str, int], ToPeers] = {}
         if heads is not None:
             if not isinstance(heads, Sequence) or len(heads) != 2:
                 raise ValueError(f"heads must be the numbers of query and KV heads, such as (32, 8), not {heads!r}.")
@@ -149,14 +149,20 @@ class ContextParallelGroup:
         more than its widest group, since NCCL gives each peer fewer channels in a large one.
         """
         widest = max(*self.ulysses_sizes, ulysses_size)
-        ring = self._post("ring", self.size) if ulysses_size < self.size else nowhere
-        return ring, self._post("ulysses", widest) if ulysses_size > 1 else nowhere
+        ring = self._to_peers("ring", self.size) if ulysses_size < self.size else nowhere
+        if ulysses_size == 1:
+            return ring, nowhere
+        ulysses = self._to_peers("ulysses", widest)
+        if ulysses_size < widest:  # an all-to-all would make the communicator's smaller groups wait for each other
+            return ring, ulysses
+        return ring, ToAll(ulysses.group, first_rank=self.rank - self.rank % widest)
 
-    def _post(self, purpose: str, size: int) -> Post:
+    def _to_peers(self, purpose: str, size: int) -> ToPeers:
         if (purpose, size) not in self._posts:
             parts = [range(first, first + size) for first in range(0, self.size, size)]
             communicator = split(self.process_group, parts, purpose, urgent=True)
-            self._posts[purpose, size] = ToPeers(communicator, dist.get_process_group_ranks(self.process_group))
+            ranks = dist.get_process_group_ranks(self.process_group)
+            self._posts[purpose, size] = ToPeers(communicator, ranks, self.rank)
         return self._posts[purpose, size]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ContextParallelGroup":

@@ -1,6 +1,6 @@
 """Ulysses: trade tokens for heads around the ring, a stage of heads at a time so that the trade overlaps attention."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from lit_cp.comm.exchange import Exchange, Post
 from lit_cp.context.ring import Ring, Saved, sink_gradient
+from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.plan import heads as head_plan
 from lit_cp.plan.heads import Heads, Stage
-from lit_cp.plan.partition import even_sizes
+from lit_cp.plan.strides import Strided, strided_runs
 
-ByPeer = dict[int, Sequence[Tensor]]
+ByRanks = dict[range, Sequence[Tensor]]  # for runs of ranks, whose tensors are stacked
 
 
 def empty_by_head(q: Tensor, k: Tensor, v: Tensor, tokens: int, share: Heads) -> list[Tensor]:
@@ -100,20 +101,25 @@ class HeadExchange:
         overwrite `outputs`, or add to those that `summed` numbers.
         """
 
-        def start(sends: ByPeer, targets: ByPeer, summed: Container[int] = ()) -> Callable[[], None]:
-            own = zip(targets.pop(self.ring.rank), sends.pop(self.ring.rank))
-            shapes = {rank: [x.shape for x in tensors] for rank, tensors in targets.items()}
+        def start(sends: ByRanks, targets: ByRanks, summed: Container[int] = ()) -> Callable[[], None]:
+            shapes = {ranks: [x.shape for x in tensors] for ranks, tensors in targets.items()}
             exchange = Exchange(self.post, sends, shapes, inputs[0], fp8)
-            for index, (target, x) in enumerate(own):  # this rank's own part needs no message
-                (target.add_ if index in summed else target.copy_)(x)
-            return lambda: exchange.wait_into(targets, summed)
+            # This rank's own part is in the message too, so that one copy packs all. It need not keep FP8's rounding.
+            unrounded = [*zip(self._own_part(targets), self._own_part(sends))] if fp8 else []
+
+            def finish() -> None:
+                exchange.wait_into(targets, summed)
+                for target, x in unrounded:
+                    target.copy_(x)
+
+            return finish
 
         def fetch(by_rank: Sequence[Stage]) -> tuple[Sequence[Tensor], Callable[[], None]]:
-            sends = self._by_peer(_heads(inputs, stage.q, stage.arriving) for stage in by_rank)
             targets = room(by_rank[self._index])
+            sends = self._split_heads(inputs, [(stage.q, stage.arriving) for stage in by_rank])
             return targets, start(sends, self._split_tokens(targets))
 
-        stages = head_plan.stages(self.heads, self.kv_heads, self.ring.stride, self._keeps_groups_whole)
+        stages = self._stages(inputs[0].device)
         (arriving, arrive), leave = fetch(stages[0]), lambda: None
         for index, by_rank in enumerate(stages):
             arrive()
@@ -122,15 +128,35 @@ class HeadExchange:
             sends = self._split_tokens(attend(by_rank[self._index], arrived))
             del arrived
             leave()
-            leave = start(sends, self._by_peer(_heads(outputs, stage.q, stage.finished) for stage in by_rank), summed)
+            targets = self._split_heads(outputs, [(stage.q, stage.finished) for stage in by_rank])
+            leave = start(sends, targets, summed)
             del sends
         leave()
 
-    def _by_peer(self, parts: Iterable[Sequence[Tensor]]) -> ByPeer:
-        return dict(enumerate(parts, start=self.ring.rank - self._index))
+    def _stages(self, device: torch.device) -> tuple[tuple[Stage, ...], ...]:
+        """`[stage][rank]`. They are the same all around a ring, whose ranks exchange keys stage by stage."""
+        ranks, plan, has_ring = self.ring.stride, self.ring.plan, self.ring.size > self.ring.stride
+        most_heads, wave_rows = len(self._shares[0].q), occupancy.wave_rows(device)
+        count = head_plan.stage_count(most_heads, plan.mean_tokens, plan.mean_keys, wave_rows)
+        return head_plan.stages(self.heads, self.kv_heads, ranks, count, whole_groups=has_ring)
 
-    def _split_tokens(self, by_head: Sequence[Tensor]) -> ByPeer:
-        return self._by_peer(zip(*(x.split(even_sizes(self.tokens, self.ring.stride)) for x in by_head)))
+    def _split_heads(self, by_token: Sequence[Tensor], heads: Sequence[tuple[range, range]]) -> ByRanks:
+        """Each rank's query heads of the first tensor, and its KV heads of the others."""
+        return self._split(by_token, 1, tuple((q, kv, kv)[: len(by_token)] for q, kv in heads))
+
+    def _split_tokens(self, by_head: Sequence[Tensor]) -> ByRanks:
+        return self._split(by_head, 0, tuple((tokens,) * len(by_head) for tokens in self._tokens_by_rank))
+
+    def _split(self, tensors: Sequence[Tensor], dim: int, slices: tuple[tuple[range, ...], ...]) -> ByRanks:
+        runs = strided_runs(slices, self.ring.rank - self._index)
+        return {
+            ranks: [_stacked(x, dim, len(ranks), part) for x, part in zip(tensors, parts)]
+            for ranks, parts in runs.items()
+        }
+
+    def _own_part(self, by_ranks: ByRanks) -> list[Tensor]:
+        own = next(ranks for ranks in by_ranks if self.ring.rank in ranks)
+        return [x[own.index(self.ring.rank)] for x in by_ranks[own]]
 
     def _mine(self, by_head: Sequence[Tensor], q: range, kv: range = range(0)) -> list[Tensor]:
         return _heads(by_head, q, kv, held=self._share)
@@ -138,14 +164,9 @@ class HeadExchange:
     def _ring_for(self, stage: Stage) -> Ring:
         return replace(self.ring, softmax=replace(self.ring.softmax, seed=self.ring.softmax.seed + stage.q.start))
 
-    @property
-    def _keeps_groups_whole(self) -> bool:
-        """A ring would fetch a divided KV group once a stage, and light attention has nothing to hide.
-
-        All ranks must answer alike, so the plan is consulted only in a ring of one, where they share it.
-        """
-        has_ring = self.ring.size > self.ring.stride
-        return has_ring or self.ring.plan.local_pairs < head_plan.KEYS_WORTH_STAGING * self.tokens
+    @cached_property
+    def _tokens_by_rank(self) -> list[range]:
+        return head_plan.split(range(self.tokens), self.ring.stride)
 
     @property
     def _index(self) -> int:
@@ -165,6 +186,14 @@ def _heads(tensors: Sequence[Tensor], q: range, kv: range, held: Heads | None = 
     q_first, kv_first = (held.q.start, held.kv.start) if held else (0, 0)
     wanted = [(q, q_first), (kv, kv_first), (kv, kv_first)]
     return [x.narrow(1, heads.start - first if heads else 0, len(heads)) for x, (heads, first) in zip(tensors, wanted)]
+
+
+def _stacked(x: Tensor, dim: int, count: int, slices: Strided) -> Tensor:
+    """A view of `count` slices of `x` along `dim`, stacked along a new first dimension."""
+    shape, strides = list(x.shape), x.stride()
+    shape[dim] = slices.size
+    offset = x.storage_offset() + slices.start * strides[dim]
+    return x.as_strided((count, *shape), (slices.spacing * strides[dim], *strides), offset)
 
 
 def _side_by_side(stages: tuple[Tensor, ...]) -> Tensor:

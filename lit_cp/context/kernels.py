@@ -16,8 +16,10 @@ from torch import Tensor
 from lit_cp.comm.agreement import brief, gather_objects
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import Ring, Saved
+from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import Kernel, Kind, Softmax
-from lit_cp.kernels.choose import LONG, TILED, Ranking, candidates
+from lit_cp.kernels.choose import TILED, Ranking, candidates
+from lit_cp.kernels.precision import full_precision
 from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import Call, Plan, plan
 from lit_cp.plan.segments import CAUSAL, FULL, Segment
@@ -62,8 +64,9 @@ def _rank(group: ContextParallelGroup, kind: Kind) -> Ranking:
 
 
 @cache
+@full_precision()  # the tiled kernel is the reference, and multiplies in fp32
 def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
-    tokens = 2 * LONG if kind.device.type == "cuda" else 256
+    tokens = occupancy.floor_power_of_two(occupancy.wave_rows(kind.device)) if kind.device.type == "cuda" else 256
     try:
         if fault := _fault(kernel.beside_traffic(), kind, tokens):
             return Verdict(fault)
@@ -82,7 +85,8 @@ def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
 
 def _fault(kernel: Kernel, kind: Kind, tokens: int) -> str | None:
     limit = max(3 * torch.finfo(kind.dtype).eps, 1e-4)
-    for calls in (_long_case(tokens), _packed(300, True, None), _packed(300, True, 5), _packed(300, False, 5)):
+    ragged = _long_case(tokens - 3)  # so that a kernel that takes only some shapes has to pad and to cut
+    for calls in (ragged, _packed(300, True, None), _packed(300, True, 5), _packed(300, False, 5)):
         found, expected = (_trial(each, kind._replace(dropout=False), calls)() for each in (kernel, TILED))
         for name in ("out", "dq", "dk", "dv"):
             error = float((found[name].float() - expected[name]).norm() / expected[name].float().norm())
@@ -117,7 +121,7 @@ def _trial(kernel: Kernel, kind: Kind, calls: Sequence[Call], echo: bool = False
     )
     softmax = Softmax(2 * kind.head_dim**-0.5, 3.0 if kind.softcap else None)
     softmax = replace(softmax, dropout_p=0.5) if kind.dropout else softmax
-    ring = Ring.alone(Plan(tuple(calls), (), (), 0), Ranking.fixed([kernel, TILED]), softmax)
+    ring = Ring.alone(Plan(tuple(calls), (), ()), Ranking.fixed([kernel, TILED]), softmax)
 
     def run() -> dict[str, Tensor]:
         with torch.autocast(kind.device.type, enabled=False), torch.no_grad():

@@ -1,8 +1,11 @@
 """The executor: runs a plan, fetching each step's KV rows while the step before it computes."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -13,10 +16,13 @@ from lit_cp.kernels.choose import Ranking
 from lit_cp.kernels.totals import Merge, Sum
 from lit_cp.plan.schedule import Call, Plan, Step
 
+# How the kernels have divided each plan's calls. Every layer and both passes ask for the same ones.
+_divided: WeakKeyDictionary[Plan, dict[tuple[object, ...], list[tuple[Kernel, Call]]]] = WeakKeyDictionary()
+
 
 def rows_a_step(device_type: str) -> int:
     """A rank with more tokens than this sends them in several steps, so that the buffers stay small."""
-    return 65536 if device_type == "cuda" else 4096
+    return 65536 if device_type == "cuda" else 2048
 
 
 class Saved(NamedTuple):
@@ -61,6 +67,7 @@ class Ring:
         for phase in range(1, len(self.plan.steps) + 1):
             step, their_kv = next(fetched)
             attend(step.calls, phase, *their_kv)
+            del their_kv  # before the next fetch makes room for its own
         out, lse = merged.result()
         return out.to(q.dtype), lse
 
@@ -98,17 +105,20 @@ class Ring:
         return dq.result(), dk.result(), dv.result()
 
     def _fetch_each_step(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
-        """The first fetch starts now; each later one starts as the one before it is handed over."""
+        """Each step with its keys and values. Two steps' are held at a time, in use or in flight.
+
+        Local work needs none, so the first two fetches start now, and a slow link never idles behind it.
+        """
         fetches = (
             self._shift(step.distance, [rows.take(k, step.send), rows.take(v, step.send)], step.fetch, k, self.fp8)
             for step in self.plan.steps
         )
-        in_flight = [next(fetches)] if self.plan.steps else []
+        in_flight = deque(islice(fetches, 2))
 
         def hand_over(step: Step) -> tuple[Step, list[Tensor]]:
-            arrived = in_flight.pop().wait()[self._peer(-step.distance)]
-            if step is not self.plan.steps[-1]:
-                in_flight.append(next(fetches))
+            arrived = in_flight.popleft().wait()[self._peer(-step.distance)]
+            if not in_flight:
+                in_flight.extend(islice(fetches, 1))
             return step, arrived
 
         return map(hand_over, self.plan.steps)
@@ -124,8 +134,12 @@ class Ring:
 
     def _launches(self, calls: Iterable[Call], phase: int, q: Tensor) -> Iterator[tuple[Kernel, Call, Softmax]]:
         """Every launch on every rank gets a dropout seed of its own."""
-        launches = (launch for call in calls for launch in self.kernels.launches(call, q)) if q.numel() else ()
-        for index, (kernel, piece) in enumerate(launches):
+        if not q.numel():
+            return
+        known, case = _divided.setdefault(self.plan, {}), (phase, q.shape, *map(tuple, self.kernels))
+        if case not in known:
+            known[case] = [launch for call in calls for launch in self.kernels.launches(call, q)]
+        for index, (kernel, piece) in enumerate(known[case]):
             softmax = self.softmax
             if softmax.dropout_p:
                 softmax = replace(softmax, seed=hash((softmax.seed, self.rank, phase + 1, index)) % 2**63)

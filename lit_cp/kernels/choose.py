@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import Kernel, Kind
 from lit_cp.kernels.cpu import CpuKernel
 from lit_cp.kernels.cudnn import CudnnKernel
@@ -20,7 +21,6 @@ TILED = TiledKernel()
 KERNELS: tuple[Kernel, ...] = (
     FLASH_ATTN_3, FLASH_ATTN_4, CudnnKernel(), FLASH_ATTN_2, TorchFlashKernel(), FlexKernel(), CpuKernel(), TILED,
 )  # fmt: skip
-LONG = 8192  # tokens of a document
 
 
 class Ranking(NamedTuple):
@@ -35,7 +35,8 @@ class Ranking(NamedTuple):
 
     def launches(self, call: Call, q: Tensor) -> Iterator[tuple[Kernel, Call]]:
         """Each kernel takes what it can of what those before it left. That depends on the call alone."""
-        is_long = call.window in (FULL, CAUSAL) and max(call.q.longest, call.k.longest) >= LONG
+        fewest_rows = occupancy.wave_rows(q.device) // 8  # about 2,000 on an H100
+        is_long = call.window in (FULL, CAUSAL) and max(call.q.longest, call.k.longest) >= fewest_rows
         left = [call]
         for kernel in self.long if is_long else self.short:
             shares = [kernel.divide(part, q) for part in left]

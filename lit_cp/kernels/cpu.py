@@ -48,7 +48,6 @@ class CpuKernel(FusedKernel):
         return _tokens_first(dq), _tokens_first(dk), _tokens_first(dv)
 
 
-@lru_cache(maxsize=32)  # every layer and both passes ask for the same ones
 def _pieces(call: Call, size: int) -> list[Call]:
     return [Call.of(tile) for segment in call.segments() for tile in _tiles(segment, size)]
 

@@ -1,19 +1,18 @@
 """cuDNN's kernel: faster than torch's flash kernel from Hopper on, but slow to set up for each new shape."""
 
-from functools import lru_cache
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Share, Softmax, is_half_on_cuda
-from lit_cp.plan.schedule import Call, calls_of
-from lit_cp.plan.segments import CAUSAL, FULL, Segment, cover
-
-SIDES = (65536, 16384, 4096)  # of the tiles that it computes: nine unmasked shapes, and three causal ones
+from lit_cp.kernels.cudnn_tiles import Tiling, padded_shape
+from lit_cp.plan.schedule import Call
+from lit_cp.plan.segments import CAUSAL
 
 
 class CudnnKernel(FusedKernel):
-    """It takes the tiles that fit into long documents, and leaves their edges and all else to the next kernel."""
+    """Computes long documents, in tiles that are padded to a few shapes, and leaves all else to the next kernel."""
 
     name = "cudnn"
     takes_any_call = False
@@ -24,51 +23,42 @@ class CudnnKernel(FusedKernel):
         return plain and built_in and is_half_on_cuda(kind, range(9, 11))
 
     def divide(self, call: Call, q: Tensor) -> Share:
-        return _divide(call, SIDES) if call.window in (FULL, CAUSAL) else Share((), [call])
+        return Tiling(q.shape[1], occupancy.wave_rows(q.device)).divide(call)
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = qkv
+        queries, keys = padded_shape(call)
         out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *map(_heads_first, qkv), None, True, 0.0, call.window == CAUSAL, False, scale=softmax.scale
-        )[:2]
-        return out[0].transpose(0, 1), lse.reshape(out.shape[1:3]).T
+            _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys),
+            None, True, 0.0, call.window == CAUSAL, False, scale=softmax.scale,
+        )[:2]  # fmt: skip
+        return _tokens_first(out, len(q)), lse.reshape(-1, queries).T[: len(q)]
 
     def fused_backward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> Gradients:
-        *inputs, lse = tensors
-        aligned_lse = lse.T.clone(memory_format=torch.contiguous_format)[None, :, :, None]
+        """A padded query has zeros for q, dout and lse. So its weights are finite, and it adds to no gradient."""
+        dout, q, k, v, out, lse = tensors
+        queries, keys = padded_shape(call)
+        padded_lse = lse.new_zeros(1, lse.shape[1], queries, 1)
+        padded_lse[0, :, : len(q), 0] = lse.T
         no_seed = lse.new_empty((), dtype=torch.int64)
-        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            *map(_heads_first, inputs), aligned_lse, no_seed, no_seed, None, None, None,
-            len(call.q), len(call.k), 0.0, call.window == CAUSAL, scale=softmax.scale,
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            _heads_first(dout, queries), _heads_first(q, queries), _heads_first(k, keys), _heads_first(v, keys),
+            _heads_first(out, queries), padded_lse, no_seed, no_seed, None, None, None,
+            queries, keys, 0.0, call.window == CAUSAL, scale=softmax.scale,
         )  # fmt: skip
-        dq, dk, dv = (x[0].transpose(0, 1) for x in gradients)
-        return dq, dk, dv
+        return _tokens_first(dq, len(q)), _tokens_first(dk, len(k)), _tokens_first(dv, len(v))
 
 
-@lru_cache(maxsize=32)  # every layer and both passes ask for the same ones
-def _divide(call: Call, sides: tuple[int, ...]) -> Share:
-    tiles: list[Segment] = []
-    left: list[Segment] = []
-    for segment in call.segments():
-        q, k, band = segment.q, segment.k, segment.band
-        if min(len(q), len(k)) < 2 * sides[-1]:
-            left.append(segment)
-            continue
-        q_runs, k_runs = _runs(q, sides), _runs(k, sides)
-        tiles += (tile for queries in q_runs for keys in k_runs for tile in cover(queries, keys, band))
-        left += cover(range(q_runs[-1].stop, q.stop), k, band)
-        left += cover(range(q.start, q_runs[-1].stop), range(k_runs[-1].stop, k.stop), band)
-    return Share([Call.of(tile) for tile in tiles], calls_of(left) if tiles else [call])
+def _heads_first(x: Tensor, tokens: int) -> Tensor:
+    """`[1, heads, tokens, head_dim]`, padded with zeros.
+
+    torch caches cuDNN's graphs by the shapes and strides of q, k and v alone, so all tensors get one layout. That
+    includes the stride of a lone head, which `contiguous` leaves as it finds it.
+    """
+    if len(x) < tokens:
+        x = F.pad(x, (0, 0, 0, 0, 0, tokens - len(x)))
+    return x.contiguous().flatten().view(1, *x.shape).transpose(1, 2)
 
 
-def _runs(rows: range, sides: tuple[int, ...]) -> list[range]:
-    runs = []
-    for side in sides:
-        while len(rows) >= side:
-            runs.append(rows[:side])
-            rows = rows[side:]
-    return runs
-
-
-def _heads_first(x: Tensor) -> Tensor:
-    """torch caches cuDNN's graphs by the shapes and strides of q, k and v alone, so all tensors get one layout."""
-    return x.contiguous()[None].transpose(1, 2)
+def _tokens_first(x: Tensor, tokens: int) -> Tensor:
+    return x[0].transpose(0, 1)[:tokens]

@@ -116,7 +116,6 @@ def _tokens_first(x: Tensor, tokens: int) -> Tensor:
     return x[0, :, :tokens].transpose(0, 1)
 
 
-@lru_cache(maxsize=32)
 def _launches(call: Call) -> list[Call]:
     if max(len(call.q), len(call.k)) <= LARGEST:
         return [call]

@@ -78,20 +78,22 @@ class Step:
     calls: tuple[Call, ...]  # their keys are the fetched rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """Local work comes in halves: in backward, one hides the first fetch and the other the last return."""
 
     before: tuple[Call, ...]
     steps: tuple[Step, ...]
     after: tuple[Call, ...]
-    local_pairs: int
+    # Means over the ring, and so the same in every rank's plan:
+    mean_tokens: int = 0  # that a rank holds
+    mean_keys: float = 0.0  # that a query sees among one rank's tokens
 
 
 Held = list[tuple[range, int]]  # runs of a rank's tokens, each with what to add to a token to get its local row
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=8)  # few, since each keeps its rows' indices on the device
 def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = FAR) -> Plan:
     """For attention under `mask`, on tokens that were shared out by the cost of `dealt_by`.
 
@@ -117,7 +119,8 @@ def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = F
             steps.append(Step(distance, sent, len(fetched), calls_of(_renumbered(segments, fetched))))
 
     before, after = _halves(local) if steps else (local, [])
-    return Plan(calls_of(before), tuple(steps), calls_of(after), sum(segment.pairs for segment in local))
+    mean_keys = mask.pairs_before(mask.tokens) / mask.tokens / ranks
+    return Plan(calls_of(before), tuple(steps), calls_of(after), mask.tokens // ranks, mean_keys)
 
 
 def _held(runs: tuple[range, ...]) -> Held:

@@ -62,12 +62,13 @@ def test_a_ring_step_names_two_peers_and_ulysses_its_own_group(job, ulysses_size
     q = torch.ones(1, layout.local_tokens, 8, 8, requires_grad=True)
     with messages() as exchanges:
         lit_cp.attention(q, q, q, layout).sum().backward()
-    ring = [ops for ops in exchanges if ops[0].group.group_desc == "ring"]
-    assert len(ring) == 3 * (512 // ulysses_size - 1) and {len(ops) for ops in ring} == {2}
-    ulysses = [op for ops in exchanges if ops not in ring for op in ops]
-    assert {(op.peer, op.group.size()) for op in ulysses} == {
-        (peer, 8) for peer in range(ulysses_size) if ulysses_size > 1 and peer != 5
-    }
+    ring = [message for message in exchanges if message.group.group_desc == "ring"]
+    assert len(ring) == 3 * (512 // ulysses_size - 1)
+    assert {(message.operation, message.peers) for message in ring} == {("sends", 2)}
+    ulysses = [message for message in exchanges if message not in ring]
+    assert {(message.operation, message.group.size(), *message.sent) for message in ulysses} == (
+        {("all-to-all", 8, 0, 1, 2, 3, 4, 6, 7)} if ulysses_size > 1 else set()
+    )
 
 
 def test_host_barriers_do_not_grow_with_the_layers(job):

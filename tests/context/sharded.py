@@ -1,6 +1,7 @@
 """Run a Case on the ranks of the current process group."""
 
 from contextlib import contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -26,16 +27,38 @@ def attend(case, ulysses_size, dtype=torch.float64, *, device="cpu", attention=l
     return [x.double().cpu() for x in results]
 
 
+class Message(NamedTuple):
+    """One exchange, as torch is given it. `sent` has the bytes for each other rank of the job that gets any."""
+
+    operation: str
+    group: dist.ProcessGroup
+    sent: dict[int, int]
+    peers: int  # sends and receives that it posts
+
+
 @contextmanager
 def messages():
-    """Collects each exchange's messages, as torch is given them."""
-    found, real = [], dist.batch_isend_irecv
-    with mock.patch.object(dist, "batch_isend_irecv", lambda ops: found.append(ops) or real(ops)):
+    """Collects attention's exchanges."""
+    found, point_to_point, all_to_all = [], dist.batch_isend_irecv, dist.all_to_all_single
+
+    def spy_on_sends(ops):
+        sent = {op.peer: op.tensor.nbytes for op in ops if op.op is dist.isend}
+        found.append(Message("sends", ops[0].group, sent, len(ops)))
+        return point_to_point(ops)
+
+    def spy_on_all_to_all(inbox, outbox, arriving, sizes, group, **options):
+        if group.group_desc == "ulysses":
+            by_rank = zip(dist.get_process_group_ranks(group), sizes, strict=True)
+            sent = {rank: size for rank, size in by_rank if size and rank != dist.get_rank()}
+            found.append(Message("all-to-all", group, sent, 0))
+        return all_to_all(inbox, outbox, arriving, sizes, group, **options)
+
+    with mock.patch.multiple(dist, batch_isend_irecv=spy_on_sends, all_to_all_single=spy_on_all_to_all):
         yield found
 
 
 def bytes_in(exchanges):
-    return sum(op.tensor.nbytes for ops in exchanges for op in ops if op.op is dist.isend)
+    return sum(size for message in exchanges for size in message.sent.values())
 
 
 def assert_exact(found, expected):

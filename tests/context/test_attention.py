@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import lit_cp
 from lit_cp.context import operator
-from lit_cp.kernels import cpu
-from lit_cp.plan import heads
+from lit_cp.kernels import cpu, occupancy
 from lit_cp.plan.degrees import divisors
+from lit_cp.plan.traffic import Expected
 from tests import ranks
 from tests.context.sharded import assert_exact, attend, bytes_in, errors, messages
 from tests.oracle import Case, cases, dense, visible_pairs
@@ -26,7 +26,7 @@ def check_every_split(*some_cases):
         for ulysses_size in divisors(dist.get_world_size()):
             # So that short cases take both kinds of stage, and send to one rank in several steps.
             with (
-                mock.patch.object(heads, "KEYS_WORTH_STAGING", 10),
+                mock.patch.object(occupancy, "wave_rows", lambda _: 5),
                 mock.patch.object(operator, "rows_a_step", lambda _: 30),
             ):
                 assert_exact(attend(case, ulysses_size), expected)
@@ -63,8 +63,11 @@ def test_fewer_tokens_or_heads_than_ranks_and_groups_that_ranks_divide():
 
 
 def check_documents_on_either_side_of_the_staging_limit():
-    with mock.patch.object(heads, "KEYS_WORTH_STAGING", 50.25):
-        assert_exact(attend(Case([100, 99], heads=8), 2), Case([100, 99], heads=8).expected())
+    """Somewhere in this range, the stages that suit one rank's document do not suit the other's."""
+    case = Case([100, 98], heads=8, kv_heads=4)
+    for wave_rows in (24, 25, 49, 50, 51):
+        with mock.patch.object(occupancy, "wave_rows", lambda _, rows=wave_rows: rows):
+            assert_exact(attend(case, 2), case.expected())
 
 
 def test_ring_ranks_with_unlike_whole_documents_make_the_same_exchanges():
@@ -142,29 +145,40 @@ def test_dropout_follows_the_seed_differs_between_shards_and_survives_recomputat
 
 
 def check_with_poisoned_buffers():
-    real, unwaited = dist.batch_isend_irecv, []
+    point_to_point, all_to_all, unwaited = dist.batch_isend_irecv, dist.all_to_all_single, []
 
     class Deferred:
         """Reads its input and writes its output only when it is waited on. Until then the output is NaN."""
 
-        def __init__(self, ops):
-            self.ops, self.buffers = ops, [op.tensor for op in ops]
-            for op in ops:
-                op.tensor = op.tensor.clone()
-            for work in real(ops):
-                work.wait()
-            for op, buffer in zip(ops, self.buffers):
-                if op.op is dist.irecv:
-                    buffer.fill_(255)
+        def __init__(self, inboxes, outboxes, exchange):
+            self.inboxes, self.outboxes = inboxes, outboxes
+            self.arrived, self.sent = [x.clone() for x in inboxes], [x.clone() for x in outboxes]
+            exchange(self.arrived, self.sent)
+            for inbox in inboxes:
+                inbox.fill_(255)
             unwaited.append(self)
 
         def wait(self):
-            for op, buffer in zip(self.ops, self.buffers):
-                assert op.op is dist.irecv or torch.equal(buffer, op.tensor)
-                buffer.copy_(op.tensor)
+            assert all(map(torch.equal, self.outboxes, self.sent))
+            for inbox, arrived in zip(self.inboxes, self.arrived):
+                inbox.copy_(arrived)
             unwaited.remove(self)
 
-    with mock.patch.object(dist, "batch_isend_irecv", lambda ops: [Deferred(ops)]):
+    def deferred_sends(ops):
+        receives, sends = ([op for op in ops if op.op is kind] for kind in (dist.irecv, dist.isend))
+
+        def exchange(inboxes, outboxes):
+            for op, copy in zip(receives + sends, inboxes + outboxes):
+                op.tensor = copy
+            for work in point_to_point(ops):
+                work.wait()
+
+        return [Deferred([op.tensor for op in receives], [op.tensor for op in sends], exchange)]
+
+    def deferred_all_to_all(inbox, outbox, *sizes_and_group, async_op):
+        return Deferred([inbox], [outbox], lambda ins, outs: all_to_all(*ins, *outs, *sizes_and_group))
+
+    with mock.patch.multiple(dist, batch_isend_irecv=deferred_sends, all_to_all_single=deferred_all_to_all):
         check_every_split(Case([90, 7], heads=12, kv_heads=3, sinks=True))
         assert all(x.isfinite().all() for x in attend(Case([90]), 2, torch.float32, group={"fp8": True}))
     assert not unwaited
@@ -207,6 +221,19 @@ def check_auto_against_each_size():
         assert_exact(attend(case, "auto", group=heads), case.expected())
         chosen.append(next(size for size in sent if sent[size] == sent["auto"]))
     return chosen
+
+
+def check_narrower_group_than_the_communicator():
+    """Under "auto" one communicator serves every Ulysses size, and only the widest can use an all-to-all."""
+    case = Case([75], heads=8, kv_heads=4)
+    with mock.patch.object(Expected, "cheapest", lambda *args: 2), messages() as exchanges:
+        assert_exact(attend(case, "auto", group={"heads": (8, 4)}), case.expected())
+    ulysses = [message for message in exchanges if message.group.group_desc == "ulysses"]
+    assert {(m.operation, m.group.size(), *m.sent) for m in ulysses} == {("sends", 4, dist.get_rank() ^ 1)}
+
+
+def test_a_narrower_ulysses_group_names_only_its_own_peers():
+    ranks.run(4, check_narrower_group_than_the_communicator)
 
 
 def test_auto_gives_each_batch_the_ulysses_size_that_sends_least():

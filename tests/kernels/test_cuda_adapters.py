@@ -10,10 +10,8 @@ import torch
 import torch.distributed as dist
 
 from lit_cp.context import kernels
-from lit_cp.kernels import choose, cudnn, flash_attn, rows
+from lit_cp.kernels import choose, flash_attn, occupancy, rows
 from lit_cp.kernels.base import Kind
-from lit_cp.plan.mask import Mask
-from lit_cp.plan.schedule import plan
 from tests import ranks
 from tests.context.sharded import attend, errors
 from tests.oracle import Case
@@ -82,6 +80,7 @@ def one_segment(q, k, causal, scale):
 
 def cudnn_forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=False, *, scale):
     assert bias is None and with_lse
+    assert all(x.stride()[1:] == (x.shape[3], x.shape[1] * x.shape[3], 1) for x in (q, k, v))  # one graph a shape
     out, lse = forward(*(x[0].transpose(0, 1) for x in (q, k, v)), *one_segment(q, k, causal, scale))
     return out.transpose(0, 1)[None], lse[None, ..., None], None, None, 0, 0, None, None, None
 
@@ -121,7 +120,7 @@ def flash_attn_package(version):
 
 def check_adapter(name):
     cases = [
-        Case([600]),
+        Case([603]),
         Case([90, 1, 1, 37, 12], batch=2, sinks=True, options={"window": 9}),
         Case([100, 5], causal=False, dim=6, value_dim=10, options={"window": 20}),
         *[Case([40], options={"softcap": 2.0})] * name.startswith("flash-attn"),
@@ -132,7 +131,7 @@ def check_adapter(name):
         torch.library._scoped_library("aten", "IMPL") as library,
         warnings.catch_warnings(action="error"),  # so it passes its trial too
         mock.patch.object(kernels, "candidates", lambda name, kind: able),
-        mock.patch.object(cudnn, "SIDES", (64, 16)),
+        mock.patch.object(occupancy, "wave_rows", lambda device: 33),
         mock.patch.object(flash_attn, "_installed", lambda module: flash_attn_package(int(name[-1]))),
         mock.patch.object(
             type(chosen), "fused_backward", autospec=True, side_effect=type(chosen).fused_backward
@@ -178,15 +177,3 @@ def test_the_kernels_that_a_card_tries(monkeypatch, capability, installed, optio
     assert choose.candidates("tiled", kind) == [choose.TILED]
     with pytest.raises(ValueError, match="Use 'auto' or one of"):
         choose.candidates("cpu", kind)
-
-
-def test_cudnn_gets_most_of_any_long_document_in_twelve_shapes():
-    shapes, ranking = set(), choose.Ranking.fixed([cudnn.CudnnKernel(), choose.TILED])
-    for tokens in range(100_000, 1_000_000, 37_123):
-        mask, pairs = Mask.of((0, tokens, tokens + 5000, tokens + 5001)), {"cudnn": 0, "tiled": 0}
-        calls = plan(mask, mask, 1, 0).before
-        for kernel, call in (launch for whole in calls for launch in ranking.launches(whole, torch.empty(0))):
-            pairs[kernel.name] += sum(segment.pairs for segment in call.segments())
-            shapes |= {(len(call.q), len(call.k), call.window)} if kernel.name == "cudnn" else set()
-        assert sum(pairs.values()) == mask.pairs_before(mask.tokens) < 1.1 * pairs["cudnn"]
-    assert 9 <= len(shapes) <= 12

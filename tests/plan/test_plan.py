@@ -13,6 +13,7 @@ from lit_cp.plan.needs import fetched_rows
 from lit_cp.plan.partition import partition
 from lit_cp.plan.schedule import plan
 from lit_cp.plan.segments import ANTICAUSAL, CAUSAL
+from lit_cp.plan.strides import strided_runs
 from lit_cp.plan.traffic import Expected, Layer
 from tests.oracle import documents, masks, visible_pairs
 
@@ -130,16 +131,34 @@ def test_calls_and_their_keys_do_not_grow_with_the_number_of_bidirectional_block
         assert len(calls) <= 6 and all(len(call.k) <= 2**20 / 4 for call in calls)
 
 
-@given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 10), st.booleans())
-def test_heads_are_even_and_each_kv_head_travels_to_a_rank_once(kv_heads, group, ranks, whole_groups):
+@given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 10), st.integers(1, 4), st.booleans())
+def test_heads_are_even_and_each_kv_head_travels_to_a_rank_once(kv_heads, group, ranks, count, whole_groups):
     by_rank = shares(kv_heads * group, kv_heads, ranks)
     assert [head for share in by_rank for head in share.q] == list(range(kv_heads * group))
     assert max(len(share.q) for share in by_rank) == -(-kv_heads * group // ranks)
-    for share, mine in zip(by_rank, zip(*stages(kv_heads * group, kv_heads, ranks, whole_groups)), strict=True):
+    for share, mine in zip(by_rank, zip(*stages(kv_heads * group, kv_heads, ranks, count, whole_groups)), strict=True):
         assert [head for stage in mine for head in stage.q] == list(share.q)
         assert [h for s in mine for h in s.arriving] == [h for s in mine for h in s.finished] == list(share.kv)
         for stage in filter(lambda stage: stage.q, mine):
             assert [head // group for head in stage.q] == sorted(list(stage.kv) * (len(stage.q) // len(stage.kv)))
+
+
+slices = st.builds(lambda start, size: range(start, start + size), st.integers(0, 6), st.integers(0, 2))
+
+
+@given(st.lists(st.tuples(slices, slices), min_size=1, max_size=6))
+def test_strided_runs_give_each_rank_its_own_slices_and_never_overlap(by_rank):
+    found = {}
+    for ranks, tensors in strided_runs(tuple(by_rank), first_rank=3).items():
+        assert all(spacing >= size for _, size, spacing in tensors)
+        for place, rank in enumerate(ranks):
+            found[rank] = tuple(range(at + place * gap, at + place * gap + size) for at, size, gap in tensors)
+    assert found == dict(enumerate(by_rank, start=3))
+
+
+def test_evenly_divided_heads_are_one_strided_run():
+    for by_rank in stages(32, 8, 8, 4, False):
+        assert list(strided_runs(tuple((stage.q, stage.arriving) for stage in by_rank))) == [range(8)]
 
 
 @pytest.mark.parametrize(
