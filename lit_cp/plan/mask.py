@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 FAR = 1 << 60  # stands for "no limit"
@@ -32,8 +33,12 @@ class Slice(NamedTuple):
 
     def pairs(self, stop: int = FAR) -> int:
         """Of the queries before `stop`."""
-        q = self.q if stop >= self.q.stop else range(self.q.start, stop)
-        return _pairs_from(q, self.k, self.band.nearest) - _pairs_from(q, self.k, self.band.farthest + 1)
+        q, k, band = self
+        if stop < q.stop:
+            q = range(q.start, stop)
+        if band == CAUSAL_BAND and q.start == k.start and q.stop <= k.stop:  # the usual case, in a third of the time
+            return len(q) * (len(q) + 1) // 2
+        return _pairs_from(q, k, band.nearest) - _pairs_from(q, k, band.farthest + 1)
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,11 @@ class Mask:
         """Nothing sees past its document or its chunk, not even inside a `bidirectional` range."""
         if chunk is not None:
             bounds = [*(start for a, b in pairwise(bounds) for start in range(a, b, chunk)), bounds[-1]]
-        parts = [range(a, b) for a, b in pairwise(bounds) if b > a]
-        slices = [Slice(part, part, CAUSAL_BAND if causal else ANY_KEY) for part in parts]
-        if causal:
-            slices += _looking_ahead(bounds, bidirectional)
-        return Mask(tuple(sorted(slices, key=lambda piece: piece.q.start)))
+        band = CAUSAL_BAND if causal else ANY_KEY
+        slices = [Slice(part, part, band) for part in map(range, bounds, bounds[1:]) if part]
+        if causal and (ahead := list(_looking_ahead(bounds, bidirectional))):
+            slices = sorted(slices + ahead, key=lambda piece: piece.q.start)
+        return Mask(tuple(slices))
 
     def within(self, window: int | None) -> "Mask":
         """Only the pairs with `|query - key| < window`."""
@@ -89,13 +94,23 @@ class Mask:
     @cached_property
     def bounds(self) -> tuple[int, ...]:
         """Of the documents, as attention sees them: the shortest runs of tokens that no slice reaches out of."""
+        spans = [
+            (q.start, q.stop) if q is k else (min(q.start, k.start), max(q.stop, k.stop)) for q, k, _ in self.slices
+        ]
         found = [0]
-        for start, stop in sorted((min(q.start, k.start), max(q.stop, k.stop)) for q, k, _ in self.slices):
+        for start, stop in sorted(spans):
             if start < found[-1]:
                 found[-1] = max(found[-1], stop)
             else:
                 found.append(stop)
         return tuple(found)
+
+    @cached_property
+    def document_pairs(self) -> list[int]:
+        """The cost of each document that `bounds` gives."""
+        if len(self.slices) == len(self.bounds) - 1:  # a slice for each, so there is nothing to search
+            return self._slice_pairs
+        return [after - before for before, after in pairwise(map(self.pairs_before, self.bounds))]
 
     def rows(self, q: range) -> Iterator[Slice]:
         """What these queries see, cut down to the queries and keys that take part."""
@@ -119,6 +134,8 @@ class Mask:
 
     @cached_property
     def _lanes(self) -> list["_Lane"]:
+        if all(a.q.stop <= b.q.start for a, b in pairwise(self.slices)):  # as without bidirectional ranges
+            return [_Lane.of(self.slices, self._slice_pairs)]
         lanes: list[list[Slice]] = []
         for piece in self.slices:
             for lane in lanes:
@@ -127,7 +144,11 @@ class Mask:
                     break
             else:
                 lanes.append([piece])
-        return [_Lane(lane, [s.q.start for s in lane], [0, *accumulate(s.pairs() for s in lane)]) for lane in lanes]
+        return [_Lane.of(lane, map(Slice.pairs, lane)) for lane in lanes]
+
+    @cached_property
+    def _slice_pairs(self) -> list[int]:
+        return list(map(Slice.pairs, self.slices))
 
     @cached_property
     def _hash(self) -> int:
@@ -140,9 +161,13 @@ class Mask:
 class _Lane(NamedTuple):
     """Slices that share no query, so that a query's can be found by bisection."""
 
-    slices: list[Slice]
+    slices: Sequence[Slice]
     starts: list[int]
     pairs: list[int]  # of the slices before each
+
+    @staticmethod
+    def of(slices: Sequence[Slice], pairs: Iterable[int]) -> "_Lane":
+        return _Lane(slices, [piece.q.start for piece in slices], [0, *accumulate(pairs)])
 
 
 def overlap(a: range, b: range) -> range:
@@ -158,11 +183,14 @@ def visible(q: range, k: range, band: Band) -> tuple[range, range]:
 
 def union(runs: Iterable[range]) -> tuple[range, ...]:
     merged: list[range] = []
-    for run in sorted(filter(None, runs), key=lambda run: run.start):
-        if merged and run.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
-        else:
+    start = stop = -FAR  # of the run that is being extended
+    for run in sorted(filter(None, runs), key=attrgetter("start")):
+        if run.start > stop:
             merged.append(run)
+            start, stop = run.start, run.stop
+        elif run.stop > stop:
+            stop = run.stop
+            merged[-1] = range(start, stop)
     return tuple(merged)
 
 

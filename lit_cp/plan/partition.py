@@ -29,12 +29,13 @@ def partition(mask: Mask, ranks: int) -> Partition:
     """The most even partition found, cutting as few documents as possible."""
     if ranks == 1:
         return ((range(mask.tokens),),)
-    edges = pairwise(zip(mask.bounds, map(mask.pairs_before, mask.bounds)))
-    by_length = sorted(((range(a, b), after - before) for (a, before), (b, after) in edges), key=lambda d: -len(d[0]))
-    documents, costs = zip(*by_length)
+    in_order = list(map(range, mask.bounds, mask.bounds[1:]))
+    longest_first = sorted(range(len(in_order)), key=list(map(len, in_order)).__getitem__, reverse=True)
+    documents = [in_order[index] for index in longest_first]
+    costs = [mask.document_pairs[index] for index in longest_first]
     mean_tokens, mean_cost = mask.tokens / ranks, sum(costs) / ranks
-    most_tokens = max(mean_tokens * TOLERANCE, -(-mask.tokens // ranks))
-    pooled = sum(len(d) > most_tokens or cost > mean_cost * TOLERANCE for d, cost in by_length)
+    most_tokens, most_cost = max(mean_tokens * TOLERANCE, -(-mask.tokens // ranks)), mean_cost * TOLERANCE
+    pooled = sum(len(document) > most_tokens or cost > most_cost for document, cost in zip(documents, costs))
 
     attempts = []
     while True:

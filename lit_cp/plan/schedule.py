@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
+from operator import attrgetter
 
 from lit_cp.plan.mask import FAR, Mask, Slice, overlap, union, visible
 from lit_cp.plan.needs import cut_pieces, distances
 from lit_cp.plan.partition import even_sizes, partition
 from lit_cp.plan.segments import CAUSAL, FULL, Segment, Window, cover
 
+_start = attrgetter("start")
 _MOST_PARTS = 8  # of the rows that go to one rank
 
 
@@ -102,10 +104,11 @@ def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = F
     owned = partition(dealt_by, ranks)
     parts = min(math.ceil(mask.tokens / ranks / rows_a_step), _MOST_PARTS)
 
+    cut_by_rank = cut_pieces(mask, owned)
+
     def cut(offset: int) -> Held:
-        return [
-            (piece, shift) for run, shift in _held(owned[(rank + offset) % ranks]) for piece in cut_pieces(mask, run)
-        ]
+        peer = (rank + offset) % ranks
+        return _held_among(cut_by_rank[peer], owned[peer])
 
     mine, my_cut, steps = _held(owned[rank]), cut(0), []
     local = [segment for block in _blocks(mask, mine, mine) for segment in cover(*block)]
@@ -125,6 +128,13 @@ def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = F
 
 def _held(runs: tuple[range, ...]) -> Held:
     return [(run, row - run.start) for run, row in zip(runs, accumulate(map(len, runs), initial=0))]
+
+
+def _held_among(pieces: tuple[range, ...], runs: tuple[range, ...]) -> Held:
+    """Some of a rank's tokens, numbered as rows of all its `runs`."""
+    first_rows = list(accumulate(map(len, runs), initial=0))
+    places = (bisect_right(runs, piece.start, key=_start) - 1 for piece in pieces)
+    return [(piece, first_rows[place] - runs[place].start) for piece, place in zip(pieces, places)]
 
 
 def _blocks(mask: Mask, queries: Held, keys: Held) -> Iterator[Slice]:

@@ -41,6 +41,9 @@ class Segment(NamedTuple):
 
 def cover(q: range, k: range, band: Band) -> Iterator[Segment]:
     """Segments that hold every visible pair of the block exactly once."""
+    if len(q) == len(k) > 1 and q.start - k.start == band.nearest and band.farthest - band.nearest >= len(q):
+        yield Segment(q, k, CAUSAL)  # a whole causal document, as nearly every block of a packed batch is
+        return
     q, k = visible(q, k, band)
     if not q:
         return
