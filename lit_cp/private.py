@@ -3,6 +3,7 @@
 The aten attention operators are the exception: each lives in its kernel's file.
 """
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -12,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
@@ -66,6 +68,17 @@ def without_saved_tensor_hooks() -> Iterator[int]:
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def close_checkpoints(error: BaseException) -> None:
+    """End the activation checkpoints that `error` interrupted. Call it on the thread that raised it.
+
+    torch 2.11 leaves such a checkpoint's saved-tensor hooks in force for as long as the traceback lives. The thread
+    that then frees the traceback pops its own innermost hooks, which may be those of a checkpoint in a training step.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals is vars(torch.utils.checkpoint) and frame.f_code.co_name == "checkpoint":
+            frame.clear()  # drops the generator that holds the hooks
+
+
 def without_storage(shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None) -> Tensor:
     """A tensor that has a shape and no values. It works with real tensors, and with those made `like` it."""
     from torch._subclasses import FakeTensorMode
@@ -112,7 +125,11 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    if dist.get_backend(group) != "fake":
+    if dist.get_backend(group) == "fake":
+        return
+    if hasattr(dist, "set_timeout"):  # from torch 2.14, which deprecates the private name
+        dist.set_timeout(timeout, group)
+    else:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 

@@ -3,13 +3,16 @@
 import ast
 import inspect
 import re
+import warnings
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_cp import private
@@ -24,6 +27,16 @@ def test_no_other_file_imports_a_private_module_of_torch_or_calls_a_private_func
         found = [name for name in names if re.match(r"torch\b.*\._", name)]
         found += re.findall(r'(?<!")torch\._\w+', path.read_text())
         assert not found or path.name == "private.py", path
+
+
+def test_a_checkpoint_that_an_error_interrupted_leaves_no_hooks_while_the_error_lives():
+    def fail(x):
+        raise KeyError
+
+    with pytest.raises(KeyError) as caught:
+        checkpoint(partial(checkpoint, fail, use_reentrant=False), torch.ones(1), use_reentrant=False)
+    private.close_checkpoints(caught.value)
+    assert private.saved_tensor_hooks() is None
 
 
 def test_tensors():
@@ -99,7 +112,8 @@ def test_compiling():
 
 
 def check_groups_and_fsdp():
-    private.set_timeout(dist.group.WORLD, timedelta(seconds=77))
+    with warnings.catch_warnings(action="error"):  # torch warns before it removes a name
+        private.set_timeout(dist.group.WORLD, timedelta(seconds=77))
     assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=77)
     unit = fully_shard(nn.Linear(2, 2))
     unit(torch.ones(2))

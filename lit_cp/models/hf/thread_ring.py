@@ -13,6 +13,7 @@ from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
 from lit_cp.plan.traffic import Expected
+from lit_cp.private import close_checkpoints
 
 T = TypeVar("T")
 RANKS = 2
@@ -81,8 +82,9 @@ def on_threads(prepare: Callable[[ThreadGroup], Callable[[], T]]) -> list[T]:
     def run(work: Callable[[], T]) -> T:
         try:
             return work()
-        except BaseException:
+        except BaseException as error:
             barrier.abort()
+            close_checkpoints(error)
             raise
 
     with ThreadPoolExecutor(RANKS) as pool:
