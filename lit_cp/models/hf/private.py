@@ -58,10 +58,27 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
 
 
 def reference_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The torch code under the decorators that choose a kernel. The `kernels` package makes it a module."""
+    """The torch code under the decorators that choose a kernel."""
+    return inspect.unwrap(_out_of_module(function))
+
+
+def calls_kernel_on_any_device(value: object) -> bool:
+    """Whether this is a modeling file's function that hands even CPU tensors to an installed package's GPU kernel.
+
+    Those of transformers 5.17 do. Later releases know each package's devices.
+    """
+    function = _out_of_module(value)
+    if not inspect.isfunction(function) or "is_new_implementation" not in function.__code__.co_freevars:
+        return False
+    choice = inspect.getclosurevars(function).nonlocals
+    return choice["is_new_implementation"] and choice.get("supported_devices") is None
+
+
+def _out_of_module(function: Any) -> Any:
+    """The `kernels` package, where it is installed, puts each function that may have a kernel inside a module."""
     if isinstance(function, nn.Module):
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
-    return inspect.unwrap(function)
+        return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return function
 
 
 def commit_in(cached_path: str | None) -> str | None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from lit_cp.context.halo import halo
 from lit_cp.context.scans import delta_scan, mamba2_scan
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
-from lit_cp.models.hf.private import reference_of
+from lit_cp.models.hf.private import calls_kernel_on_any_device, reference_of
 from lit_cp.models.hf.scan_kernels import Delta, Kernels, Mamba2
+from lit_cp.private import tree_leaves
 
 
 @dataclass
@@ -99,7 +100,29 @@ def seams_of(module: nn.Module) -> set[str]:
     return {kind for name, (kind, _) in _SEAMS.items() if name in _namespace(module)}
 
 
+def keep_cpu_tensors_from_kernels(module: nn.Module) -> None:
+    """Make the functions of the module's modeling file run their reference code when they are given CPU tensors.
+
+    The model check runs on the CPU. Without this, transformers 5.17 would hand its tensors to an installed
+    flash-linear-attention, mamba-ssm or causal-conv1d, which would fail, and the model would be refused.
+    """
+    names = _namespace(module)
+    names.update({name: _by_device(value) for name, value in names.items() if calls_kernel_on_any_device(value)})
+
+
+def _by_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    reference = reference_of(function)
+
+    @wraps(reference)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        first = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        return (reference if first.is_cpu else function)(*args, **kwargs)
+
+    return choose
+
+
 def install_seams(module: nn.Module) -> None:
+    keep_cpu_tensors_from_kernels(module)
     names = _namespace(module)
     for name in _SEAMS.keys() & names.keys():
         if getattr(names[name], "func", None) is not _through:

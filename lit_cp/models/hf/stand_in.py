@@ -20,6 +20,7 @@ from lit_cp import private
 from lit_cp.models.hf.attention import use_attention
 from lit_cp.models.hf.loading import initialise_meta_buffers
 from lit_cp.models.hf.private import adapts_a_parameter, set_experts
+from lit_cp.models.hf.seams import keep_cpu_tensors_from_kernels
 from lit_cp.transforms.modules import is_stack, likeness, outermost
 
 VOCABULARY = 128
@@ -60,6 +61,7 @@ def stand_in(model: Any) -> Any:
     vocabulary = getattr(config, "vocab_size", 0)
     made: dict[Tensor, nn.Parameter] = {}
     for module in copy.modules():
+        keep_cpu_tensors_from_kernels(module)
         parameters, buffers = private.tensor_tables(module)
         for name, real in module.named_parameters(recurse=False, remove_duplicate=False):
             shape = tuple(VOCABULARY if size == vocabulary > 30_000 else size for size in real.shape)
