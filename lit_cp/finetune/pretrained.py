@@ -227,9 +227,25 @@ def _with_lora(model: PreTrainedModel, settings: "LoraConfig | None") -> PreTrai
     from peft import get_peft_model
 
     try:
-        return get_peft_model(model, copy.deepcopy(settings))
+        adapted = get_peft_model(model, copy.deepcopy(settings))
     except ValueError as error:
         raise ValueError(f"model.lora does not fit {type(model).__name__}: {error}") from error
+    asks_for_all = settings.target_modules == "all-linear" and settings.target_parameters is None
+    if asks_for_all and (frozen := _frozen_experts(model)):
+        _warn(
+            f"peft's all-linear does not reach the experts of {type(model).__name__}, so they stay frozen. To train "
+            f"them, add `target_parameters: [{', '.join(frozen)}]` to model.lora. An empty list silences this."
+        )
+    return adapted
+
+
+def _frozen_experts(model: nn.Module) -> list[str]:
+    """The stacked weights of experts that have no adapter and are not trained, named as `target_parameters` takes them.
+
+    peft moves a module that it adapts to `experts.base_layer`, so the weights of such a one do not match.
+    """
+    stacks = (name.split(".")[-2:] for name, x in model.named_parameters() if x.ndim == 3 and not x.requires_grad)
+    return sorted({".".join(ending) for ending in stacks if ending[0] == "experts"})
 
 
 def load_tokenizer(

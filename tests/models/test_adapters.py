@@ -1,14 +1,19 @@
 """An adapter on a model that is read in shards starts and trains as peft's does on the loaded model."""
 
+import re
 from functools import partial
 
 import peft
 import pytest
 import torch
+import transformers
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lit_cp.finetune.export import export
+from lit_cp.finetune.pretrained import add_lora, empty_model
+from scripts.census_families import tiny_config
 from tests import ranks
 from tests.models.loaded import UNCHECKED, by_hand, model_weights, named, pretrained, save, set_up
 from tests.training import Module, one_process, samples, trainer
@@ -76,6 +81,32 @@ def test_adapter(tmp_path, kind):
         export(tmp_path / "trained.ckpt", tmp_path / "out")
         ids = samples()[0]["input_ids"][None]
         torch.testing.assert_close(pretrained(tmp_path / "out")(ids).logits, oracle(ids).logits, rtol=0, atol=1e-4)
+
+
+def untrained_matrices(family, lora):
+    """The projections, those of experts included, that `--model.lora` leaves without an adapter."""
+    model = empty_model(tiny_config(transformers.AutoConfig.for_model(family)))
+    matrices = {x: name for name, x in model.named_parameters() if "_proj" in name and "bias" not in name}
+    for layer in add_lora(model, lora).modules():
+        if isinstance(layer, LoraLayer) and layer.lora_B["default"].weight.requires_grad:
+            matrices.pop(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")), None)
+    return {".".join(name.split(".")[-2:]) for name in matrices.values()}
+
+
+@pytest.mark.filterwarnings("error:.*stay frozen")
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"])
+def test_the_default_lora_reaches_the_routed_and_the_shared_experts(family):
+    assert not untrained_matrices(family, {})
+
+
+@pytest.mark.filterwarnings("error:.*stay frozen")
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "llama4_text"])
+def test_experts_that_the_default_lora_misses_are_named_with_the_setting_that_reaches_them(family):
+    experts = ["experts.down_proj", "experts.gate_up_proj"]
+    with pytest.warns(UserWarning, match=re.escape(f"target_parameters: [{', '.join(experts)}]")):
+        assert untrained_matrices(family, {}) == set(experts)
+    assert untrained_matrices(family, {"target_parameters": []}) == set(experts)
+    assert not untrained_matrices(family, {"target_parameters": experts})
 
 
 def check_refusals(folder):
