@@ -1,6 +1,5 @@
 """The Python side of the C++ library in csrc/."""
 
-import atexit
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
@@ -46,7 +45,6 @@ def load(path: str, device_count: int, capacity: int, listener: Callable[[bytes,
     _library.simulator_register()
     _library.listener = _Listener(listener)  # kept, since C++ holds only its address
     _library.simulator_listen(_library.listener)
-    atexit.register(_library.simulator_listen, None)  # tensors are still freed when Python can no longer be called
 
 
 def is_running() -> bool:

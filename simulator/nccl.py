@@ -16,6 +16,8 @@ from torch.distributed import distributed_c10d
 from simulator import events
 from simulator.operators import launch
 
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+
 Tensors = Sequence[Tensor]
 Options = Any  # torch has a class for each collective, with no common base
 # Starts an operation on gloo, given the host's views of the tensors that it writes and of those that it reads.
@@ -46,7 +48,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream = is_high_priority_stream
             self.global_ranks_in_group: list[int] = []
-            self._timeout = timedelta(minutes=10)
+            self._timeout = DEFAULT_TIMEOUT
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
         super().__init__(rank, size)
@@ -240,6 +242,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
 def install() -> None:
     distributed_c10d._NCCL_AVAILABLE = True
+    distributed_c10d.default_pg_nccl_timeout = DEFAULT_TIMEOUT
     distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     torch._C._nccl_version = lambda: (2 << 32) + (29 << 16)  # 2.29.0
     torch._C._nccl_version_suffix = lambda: b""

@@ -1,12 +1,16 @@
 """One rank: makes the cards, runs the script, and fails if there was a stream race or an early free."""
 
+import atexit
 import ctypes
+import gc
+import io
 import os
 import runpy
 import signal
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from typing import NoReturn
 
 from simulator import events, native
 from simulator.measurement import measure_steps
@@ -18,24 +22,39 @@ PR_SET_PDEATHSIG = 1
 
 def main(library: str, options: Options) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # no rank outlives a launcher that is killed
-    _make_cards(library, options)
+    atexit.register(_exit, 0)  # registered first, so it runs after the script's threads and exit handlers
     try:
+        _make_cards(library, options)
         with measure_steps(print_step) if options.report else nullcontext():
             _run(options.command)
-        status = 0
-    except SystemExit as exit:
-        status = exit.code or 0
-        if not isinstance(status, int):
-            print(status, file=sys.stderr)
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            status = stop.code
+        else:
+            print(stop.code, file=sys.stderr)
             status = 1
     except BaseException:
         traceback.print_exc()
         status = 1
+    else:
+        status = 0
+    if status:
+        _exit(status)  # at once: the script's threads may be waiting for the other ranks
+
+
+def _exit(status: int) -> NoReturn:
+    """End the process without finalising Python.
+
+    torch's own threads drop tensors just after a backward pass or a collective. One that then finds Python finalising
+    aborts the process.
+    """
     if events.faults:
         print(f"simulate-gpu: rank {os.environ['RANK']} had {events.faults.total()} stream fault(s).", file=sys.stderr)
-    if status or events.faults:
-        sys.stdout.flush()
-        os._exit(status or 1)  # an orderly exit would join threads, which may be waiting for the other ranks
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):  # it is closed
+                file.flush()
+    os._exit(status or int(bool(events.faults)))
 
 
 def _make_cards(library: str, options: Options) -> None:
