@@ -1,4 +1,4 @@
-"""Time attention, forward and backward, beside torch's ring and DeepSpeed's Ulysses (if it is installed).
+"""Time attention, forward and backward, beside torch's ring and, if installed, DeepSpeed's and Axolotl's Ulysses.
 
 Efficiency is the control's median time ÷ the contestant's. In the control each rank does its share of the work and
 sends nothing, so it suffers the machine's noise as they do. They take turns, in a new order every round.
@@ -21,12 +21,13 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from common import SLOW_LINK, loopback_bytes, print_table, seconds, spawn
-from peers import Workload, deepspeed_ulysses, no_exchange, ours, torch_ring
+from peers import Workload, deepspeed_ulysses, no_exchange, ours, ringmaster_ulysses, torch_ring
 
 import lit_cp
 
 DOCUMENTS = (3100, 420, 77, 1900, 640, 1, 1200, 854)
-CONTESTANTS = ("lit_cp ring", "lit_cp auto", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses")
+CONTESTANTS = ("lit_cp ring", "lit_cp auto", "lit_cp Ulysses", "torch's ring", "DeepSpeed Ulysses", "Axolotl Ulysses")
+COLOURS = ("#0b5cad", "#2f8be0", "#9ccdf7", "#555555", "#999999", "#cccccc")
 LINKS = {"plain": "plain link", "slow": "200 Mbit/s"}
 
 Results = dict[str, dict[str, dict[str, float]]]  # workload -> contestant -> "efficiency" and "MB"
@@ -51,6 +52,7 @@ def measure(tokens: int, rows: list[int], rounds: int, device_type: str) -> Resu
             *(ours(work, device, group) for group in groups),
             torch_ring(work, device),
             deepspeed_ulysses(work, device),
+            ringmaster_ulysses(work, device),
         ]
         control, share = no_exchange(work, device)
         passes = {"control": control} | {name: run for name, run in zip(CONTESTANTS, built) if run}
@@ -89,23 +91,21 @@ def on_slow_link(options: argparse.Namespace) -> Results:
 def draw(by_link: dict[str, Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.5 * len(by_link), 4.8), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(by_link), 5.4), layout="constrained")
     for axes, (link, results) in zip(figure.subplots(1, len(by_link), sharey=True, squeeze=False)[0], by_link.items()):
-        for slot, (name, colour) in enumerate(
-            zip(CONTESTANTS, ("#0b5cad", "#2f8be0", "#9ccdf7", "#777777", "#bbbbbb"))
-        ):
+        for slot, (name, colour) in enumerate(zip(CONTESTANTS, COLOURS)):
             found = {
-                row + 0.17 * slot: cells[name]["efficiency"]
+                row + 0.14 * slot: cells[name]["efficiency"]
                 for row, cells in enumerate(results.values())
                 if name in cells
             }
             axes.bar_label(
-                axes.barh(list(found), list(found.values()), 0.16, color=colour, label=name), fmt="%.2f", padding=2
+                axes.barh(list(found), list(found.values()), 0.13, color=colour, label=name), fmt="%.2f", padding=2
             )
-        axes.set_yticks([row + 0.34 for row in range(len(results))], list(results))
+        axes.set_yticks([row + 0.35 for row in range(len(results))], list(results))
         axes.set(title=LINKS[link], xlabel="efficiency (1 is the same work with nothing sent)", xlim=(0, 1.25))
         axes.set_ylim(len(results) - 0.15, -0.2)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=100)
 
 

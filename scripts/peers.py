@@ -118,3 +118,30 @@ def deepspeed_ulysses(work: Workload, device: torch.device) -> Pass | None:
     deepspeed.comm.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
     attend = DistributedAttention(whole_attention(work), dist.group.WORLD, scatter_idx=2, gather_idx=1)
     return _pass(lambda *qkv: attend(*qkv, 0), work.tensors(work.bounds[-1] // dist.get_world_size(), device))
+
+
+def ringmaster_ulysses(work: Workload, device: torch.device) -> Pass | None:
+    """Axolotl's Ulysses. Needs `pip install axolotl-ringmaster`, and KV heads that the ranks divide.
+
+    Its rings are left out: on a CPU they have only a reference kernel that forms all the scores.
+    """
+    ranks = dist.get_world_size()
+    if find_spec("ringmaster") is None or work.kv_heads % ranks:
+        return None
+    import ringmaster
+    from transformers import AttentionInterface
+
+    whole, module = whole_attention(work), torch.nn.Identity()
+
+    def inner(module: object, *heads_first: Tensor, **options: Any) -> tuple[Tensor, None]:
+        return whole(*(x.transpose(1, 2) for x in heads_first[:3])), None
+
+    AttentionInterface.register("whole", inner)
+    config = ringmaster.RingmasterConfig(size=ranks, backend=ringmaster.Backend.ULYSSES)
+    runtime = ringmaster.setup(config, num_kv_heads=work.kv_heads, device_type=device.type, inner_attn="whole")
+    attention = AttentionInterface()[runtime.attn_implementation]
+
+    def attend(*qkv: Tensor) -> Tensor:
+        return attention(module, *(x.transpose(1, 2) for x in qkv), None)[0]
+
+    return _pass(attend, work.tensors(work.bounds[-1] // ranks, device))

@@ -72,7 +72,7 @@ def ours(config: LlamaConfig, device: torch.device, **chosen: Any) -> tuple[Any,
 
 
 def peer(config: LlamaConfig, device: torch.device) -> tuple[Any, Loss]:
-    """What Axolotl assembles: transformers, FSDP2 (in bf16 on a GPU), Ulysses, checkpointing, and Liger on a GPU."""
+    """The usual recipe, assembled here: transformers, FSDP2, Ulysses and checkpointing; on a GPU, bf16 and Liger."""
     ranks, rank, on_gpu, now = dist.get_world_size(), dist.get_rank(), device.type == "cuda", {}
 
     def exchange(x: Tensor, scatter: int, gather: int) -> Tensor:
