@@ -17,6 +17,7 @@ from lit_cp.models.hf.check_tensor import find_tensor_faults
 from tests import ranks
 from tests.training import Module, assert_trains_like_one_process, fit, module_of, samples, tiny, trainer, with_lora
 
+ROOT = Path(__file__).parents[2]
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 4.0}
 FAMILIES = {
@@ -285,15 +286,22 @@ SAMPLE = [
 ]
 
 
+def listed_as_exact():
+    """The families that the manual's census promises."""
+    rows = (line.split("|") for line in (ROOT / "docs" / "models.md").read_text().splitlines())
+    return {name.strip() for row in rows if row[1:] and row[1].startswith(" exact") for name in row[3].split(",")}
+
+
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize(
-    ("families", "exact"),
-    [pytest.param(SAMPLE, 9, marks=pytest.mark.slow), pytest.param([], 140, marks=pytest.mark.exhaustive)],
+    "families",
+    [pytest.param(SAMPLE, marks=pytest.mark.slow), pytest.param([], marks=pytest.mark.exhaustive)],
     ids=["a sample", "all"],
 )
-def test_the_census_finds_families_exact_and_none_silently_wrong(families, exact):
-    script = Path(__file__).parents[2] / "scripts" / "census.py"
-    table = subprocess.run(
-        [sys.executable, script, *families, "--part=gradients"], capture_output=True, text=True, check=True
-    ).stdout
-    assert sum(int(row.split("|")[2]) for row in table.splitlines() if row.startswith("| exact")) >= exact
+def test_the_census_finds_exact_just_the_families_that_the_manual_lists(families):
+    command = [sys.executable, ROOT / "scripts" / "census.py", *families, "--part=gradients"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = (line.split("|") for line in table.splitlines() if line.startswith("| exact"))
+    listed = listed_as_exact()
+    assert len(listed) == 153
+    assert {name.strip() for row in rows for name in row[3].split(",")} == listed & set(families or listed)
