@@ -6,6 +6,7 @@ import numpy as np
 
 from lit_cp.finetune.data.corpus import Corpus
 from lit_cp.finetune.data.sources import Source
+from lit_cp.finetune.data.tokens import Encoder
 from lit_cp.finetune.pretrained import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -17,7 +18,7 @@ def json_lines(path, *records):
 
 
 def corpus_of(path, seq_len=2048, tokenizer=TOKENIZER, **options):
-    return Corpus(Source(str(path)), tokenizer, seq_len, **options)
+    return Corpus(Source(str(path)), Encoder(tokenizer), seq_len, **options)
 
 
 def documents(corpus):

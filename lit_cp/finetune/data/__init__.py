@@ -1,6 +1,5 @@
 """From files to batches: sources and readers give records, layouts give examples, and a corpus holds them packed."""
 
-from lit_cp.finetune.data.mixture import Sequences, collate
 from lit_cp.finetune.data.text_data import TextData
 
-__all__ = ["Sequences", "TextData", "collate"]
+__all__ = ["TextData"]

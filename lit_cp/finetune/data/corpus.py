@@ -10,7 +10,6 @@ from typing import Any, cast
 import datasets
 import numpy as np
 from datasets.exceptions import DatasetGenerationError
-from transformers import PreTrainedTokenizerBase
 
 from lit_cp.finetune.data.layouts import LayoutName, Layouts
 from lit_cp.finetune.data.media import contents, files_of, stamp
@@ -45,7 +44,7 @@ class Corpus:
     def __init__(
         self,
         source: Source,
-        tokenizer: PreTrainedTokenizerBase | Encoder,
+        encoder: Encoder,
         seq_len: int,
         column: str | None = None,
         layout: LayoutName | None = None,
@@ -54,7 +53,6 @@ class Corpus:
     ) -> None:
         if seq_len < 2:
             raise DataError(f"seq_len must be at least 2, but is {seq_len}.")
-        encoder = tokenizer if isinstance(tokenizer, Encoder) else Encoder(tokenizer)
         self.source, self.seq_len, self.vision, tokenizer = source, seq_len, vision, encoder.tokenizer
         rules = encoder.digest, encoder.parse_special_tokens, tokenizer.chat_template, tokenizer.special_tokens_map
         seen = vision and (vision.digest, [str(path.absolute().parent) for path in source.listing.read])

@@ -16,14 +16,10 @@ Batch = dict[str, Any]  # tensors; and in a sequence that has any, its images an
 
 
 class Sequences(Dataset[Batch]):
-    """Some rows of one corpus, or of each of several. `padding` more have no labels, and even the data ranks out."""
+    """Some rows of each corpus. `padding` more have no labels, and even the data ranks out."""
 
-    def __init__(
-        self, corpus: Corpus | Sequence[Corpus], rows: np.ndarray | Sequence[np.ndarray], padding: int = 0
-    ) -> None:
-        self.corpora = [corpus] if isinstance(corpus, Corpus) else corpus
-        self.rows_of = [np.asarray(rows)] if isinstance(corpus, Corpus) else list(rows)
-        self.corpus, self.padding = self.corpora[0], padding
+    def __init__(self, corpora: Sequence[Corpus], rows: Sequence[np.ndarray], padding: int = 0) -> None:
+        self.corpora, self.rows_of, self.padding = corpora, rows, padding
         self.rows, self.sizes = np.concatenate(self.rows_of), [len(each) for each in self.rows_of]
         self._ends = np.cumsum(self.sizes)
 

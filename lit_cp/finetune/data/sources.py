@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -64,14 +64,6 @@ class Source:
         if not files.read:
             raise DataError(f"The folder {path} has no file of data that ends in {', '.join(READERS)}.")
         return files
-
-    def files(self) -> tuple[list[Path], list[Path]]:
-        """Those that are read, in order, and those that are left out."""
-        return self.listing.read, sorted(self.listing.left_out)
-
-    def __iter__(self) -> Iterator[Record | TextPart]:
-        """With each table's header in its first row."""
-        return self.items(Reading(frozenset(), Counter()))
 
     def version(self) -> object:
         """Changes when the contents do. A hub dataset is taken not to change."""
