@@ -2,12 +2,16 @@
 
 import argparse
 import sys
+import textwrap
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from lit_cp.cli.model_flags import add_model_flags, model_settings
+from lit_cp.cli.refusals import is_refusal
 
 GB = 1e9
 
@@ -35,31 +39,59 @@ def main(arguments: list[str]) -> None:
         parser.error(f"--devices {given.devices} is not a whole number of nodes of {given.devices_per_node}")
 
     from lit_cp.estimate.estimator import Estimator, Hardware
-    from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
-    from lit_cp.models.hf.check import brief, find_fault, is_suspect, refusal
+    from lit_cp.finetune.pretrained import load_config
+    from lit_cp.models.hf.check import find_fault, is_suspect, refusal
     from lit_cp.transforms.options import Options
 
-    config = load_config(chosen["name"], chosen.get("overrides"), revision=chosen.get("revision"))
-    adapt = partial(add_lora, lora=chosen.get("lora"))
-    if is_suspect(model := adapt(empty_model(config))) and (fault := find_fault(model)):
-        raise refusal(model, fault)
     hardware = Hardware(
         given.devices, given.devices_per_node, given.memory * GB, given.host_memory * GB, given.tflops * 1e12,
         given.node_link * GB, given.network_link * GB, given.host_link * GB,
     )  # fmt: skip
-    estimator = Estimator(config, hardware, given.precision, adapt=adapt)
+    settings = " and ".join(f"model.{key}={chosen[key]}" for key in ("overrides", "lora") if chosen.get(key))
+    with _in_one_line(f"Cannot build {chosen['name']}" + f" with {settings}" * bool(settings)):
+        trusted = chosen.get("trust_remote_code", False)
+        config = load_config(chosen["name"], chosen.get("overrides"), trusted, revision=chosen.get("revision"))
+        model = _build(chosen, config)
+    if is_suspect(model) and (fault := find_fault(model)):
+        raise refusal(model, fault)
     base = Options(gather_bf16=given.gather_bf16)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = estimator.longest(base) if given.seq_len is None else estimator.fitting(base, given.seq_len)
-    except RuntimeError as error:
-        raise ValueError(f"This model's shapes depend on its data, so it cannot be traced ({brief(error)}).") from error
+    untraceable = f"{type(model).__name__} cannot be run without its values, as when its shapes depend on its data"
+    with _in_one_line(untraceable), warnings.catch_warnings(action="ignore"):
+        estimator = Estimator(config, hardware, given.precision, build=partial(_build, chosen))
+        found = estimator.longest(base) if given.seq_len is None else estimator.fitting(base, given.seq_len)
     if not found:
-        sys.exit(
-            "Nothing fits, by estimate. Add devices, try --gather-bf16, or leave out --seq-len to find the longest."
+        more = (
+            "try --gather-bf16, or leave out --seq-len to find the longest" if given.seq_len else "or try --gather-bf16"
         )
+        sys.exit(f"Nothing fits, by estimate. Add devices, {more}.")
     _print_table(found, given)
+    if estimator.has_tower:
+        print("\nThe vision tower's weights are counted. Its activations depend on the images, and are not.")
     _print_config(found[0], given, chosen)
+
+
+def _build(chosen: dict[str, Any], config: Any) -> Any:
+    """The model that `lit-cp fit` would train, on the meta device."""
+    from lit_cp.finetune.pretrained import add_lora, empty_model, freeze_towers
+
+    with_tower = chosen.get("with_tower", False) or chosen.get("freeze_tower", False)
+    model = empty_model(config, chosen.get("trust_remote_code", False), with_tower=with_tower)
+    add_lora(model, chosen.get("lora"))
+    if chosen.get("freeze_tower"):
+        freeze_towers(model)
+    return model
+
+
+@contextmanager
+def _in_one_line(what_failed: str) -> Iterator[None]:
+    """A config that makes no model fails anywhere inside transformers, with any kind of error. Each is a refusal."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        if not is_refusal(error):
+            cause = f"{what_failed} ({type(error).__name__}: {textwrap.shorten(cause, 300)})."
+        raise ValueError(cause) from error
 
 
 def _print_table(found: list[Any], given: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _KINDS = {"name": str, "revision": str, "overrides": dict, "lora": dict, "trust_remote_code": bool}
+_KINDS |= {"freeze_tower": bool, "with_tower": bool}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """One rank of a job, on tensors that have shapes and no storage. It runs the real sharded code, and sends nothing."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,8 +29,15 @@ from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.shares import Shares
 
+Build = Callable[[PreTrainedConfig], PreTrainedModel]  # makes the model that is trained, on the meta device and in fp32
 
-def tensor_slice(config: PreTrainedConfig, ranks: int) -> PreTrainedModel:
+
+def causal_lm(config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def tensor_slice(config: PreTrainedConfig, ranks: int, build: Build = causal_lm) -> PreTrainedModel:
     """A model, on the meta device, with one tensor-parallel rank's share of the heads and of a dense MLP."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
@@ -40,8 +47,7 @@ def tensor_slice(config: PreTrainedConfig, ranks: int) -> PreTrainedModel:
         names += ["intermediate_size"] if any(".mlp." in key for key in text.base_model_tp_plan or {}) else []
         for name in filter(lambda name: getattr(text, name, None), names):
             setattr(text, name, getattr(text, name) // ranks)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return build(config)
 
 
 @contextmanager

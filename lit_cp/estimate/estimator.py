@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from lit_cp.estimate.empty_rank import tensor_slice
+from lit_cp.estimate import card
+from lit_cp.estimate.empty_rank import Build, causal_lm, tensor_slice
 from lit_cp.estimate.tracing import trace
 from lit_cp.models.hf.describe import describe
 from lit_cp.plan.degrees import divisors
@@ -46,11 +47,15 @@ class Hardware:
     network_link: float
     host_link: float
     device_type: str = "cuda"
+    multiprocessors: int = card.MULTIPROCESSORS  # a GPU's SMs, by which attention's stages and tiles are sized
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one rank, and one step on one causal document for each data rank, with AdamW on what is trained."""
+    """For one rank, and one step on one causal document for each data rank, with AdamW on what is trained.
+
+    `peak` is the device's bytes and `host` the host's, of which `pinned` are page-locked.
+    """
 
     options: Options
     seq_len: int
@@ -59,6 +64,7 @@ class Estimate:
     sent: float
     seconds: float
     tokens_per_second: float
+    pinned: float = 0.0
 
 
 class _Weights(NamedTuple):
@@ -71,6 +77,7 @@ class _Weights(NamedTuple):
     gathered: int
     root: int  # bytes that FSDP holds whole, outside the layers
     working: int  # and in all
+    pinned: int  # bytes of the shards and their gradients under cpu_offload
 
     def held(self, each: float, each_trained: float) -> float:
         return sum((each * p + each_trained * t) / n for p, t, n in zip(self.parameters, self.trained, self.shards))
@@ -81,6 +88,10 @@ class _Weights(NamedTuple):
         return self.stored * self.held(1, 3)
 
     @property
+    def moments(self) -> float:
+        return self.stored * self.held(0, 2)
+
+    @property
     def sent(self) -> float:
         """Two gathers and a reduction."""
         parts = zip(self.parameters, self.trained, self.shards)
@@ -88,7 +99,7 @@ class _Weights(NamedTuple):
 
 
 class Estimator:
-    """`adapt` changes a model on the meta device as training would, by adding adapters or freezing weights."""
+    """`build` makes the model as training would, with any adapters and frozen weights."""
 
     def __init__(
         self,
@@ -96,12 +107,12 @@ class Estimator:
         hardware: Hardware,
         precision: str,
         *,
-        adapt: Callable[[PreTrainedModel], PreTrainedModel] = lambda model: model,
+        build: Build = causal_lm,
     ) -> None:
         self.hardware, self.precision = hardware, precision
         self._per_node = min(hardware.devices, hardware.devices_per_node)
-        self._slice = cache(lambda ranks: describe(adapt(tensor_slice(config, ranks))))
-        traced = partial(trace, needs={})
+        self._slice = cache(lambda ranks: describe(tensor_slice(config, ranks, build)))
+        traced = partial(trace, multiprocessors=hardware.multiprocessors, needs={})
         self._trace = cache(lambda o, *sizes: traced(self._slice(o.tensor_parallel_size), o, *sizes))
         whole = self._slice(1)
         if unknown := [mixer for mixer in whole.mixers if mixer.kind == "unknown"]:
@@ -110,7 +121,7 @@ class Estimator:
             raise ValueError("The model's attention heads are not known, so it cannot be estimated.")
         attention = whole.attention or Mixer(whole.model, "attention", 1, 1, 0)
         self.heads, self.kv_heads, self.head_dim = attention.heads, attention.kv_heads, attention.head_dim
-        self.hidden_size = config.get_text_config().hidden_size
+        self.hidden_size, self.has_tower = config.get_text_config().hidden_size, bool(whole.tower)
 
     def room(self, options: Options) -> float:
         """What `activation_checkpointing="auto"` would find free for the layers' activations, in bytes."""
@@ -135,7 +146,14 @@ class Estimator:
 
         parameters = set(anatomy.model.parameters())
         trained = {p for p in parameters if p.requires_grad}
-        return _Weights(sizes(parameters), sizes(trained), shards, stored, gathered, root, root + buffers)
+
+        def pinned_bytes(parameter: nn.Parameter) -> int:
+            """FSDP pins each shard by itself, with torch's allocator, which rounds up to a power of two."""
+            size = stored * math.ceil(parameter.numel() / (experts * shards[0] if parameter in dealt else shards[1]))
+            return 1 << (size - 1).bit_length()
+
+        pinned = sum(map(pinned_bytes, [*parameters, *trained])) if options.cpu_offload else 0
+        return _Weights(sizes(parameters), sizes(trained), shards, stored, gathered, root, root + buffers, pinned)
 
     def estimate(self, options: Options, seq_len: int) -> Estimate:
         """`options` gives the context, tensor and Ulysses sizes as numbers."""
@@ -147,11 +165,16 @@ class Estimator:
         held = self._weights(options)
         # The root's gradients are reduced last, through a second copy, once the activations are gone.
         peak: float = held.working + max(activations.peak, held.root * (1 + held.stored / held.gathered))
-        host = activations.offloaded + held.state * options.cpu_offload
-        peak += held.state * (not options.cpu_offload) + host * (machine.device_type == "cpu")
+        if machine.device_type == "cpu":
+            host, pinned = activations.offloaded + held.state * options.cpu_offload, 0
+            peak += activations.offloaded + held.state
+        else:
+            pinned = activations.offloaded + held.pinned
+            host = pinned + held.moments * options.cpu_offload
+            peak += held.state * (not options.cpu_offload)
         sent, seconds = self._traffic_and_time(options, seq_len, held, activations.offloaded)
         speed = seq_len * (machine.devices // options.tensor_parallel_size // context) / seconds
-        return Estimate(options, seq_len, peak, host, sent, seconds, speed)
+        return Estimate(options, seq_len, peak, host, sent, seconds, speed, pinned)
 
     def _traffic_and_time(self, options: Options, seq_len: int, held: _Weights, offloaded: int) -> tuple[float, float]:
         machine, tensor, experts = self.hardware, options.tensor_parallel_size, options.expert_parallel_size
@@ -238,9 +261,10 @@ class Estimator:
         held, anatomy = self._weights(options), self._slice(options.tensor_parallel_size)
         room = USABLE * self.hardware.memory - held.working - held.state * (not options.cpu_offload)
         share = options.tensor_parallel_size if options.sequence_parallel else 1
-        values = self.hidden_size / share * (1 if options.activation_offload else len(anatomy.blocks))
+        layers = [block for stack in anatomy.stacks for block in stack]  # a vision tower's see no text
+        values = self.hidden_size / share * (1 if options.activation_offload else len(layers))
         if not options.recomputes:
-            values = sum(block.width for block in anatomy.blocks) / share / 2
+            values = sum(block.width for block in layers) / share / 2
         return room / (2 * values) * int(options.context_parallel_size)
 
     def _longest(self, options: Options, guess: int | None) -> Estimate | None:

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,9 @@ from lit_cp.comm.exchange import Exchange
 from lit_cp.context import operator
 from lit_cp.context.group import GROUPS
 from lit_cp.context.kept import kept_or_computed
+from lit_cp.estimate import card
 from lit_cp.estimate.empty_rank import empty_rank
+from lit_cp.estimate.fused import AssumedFusion
 from lit_cp.models.hf.stand_in import structure
 from lit_cp.private import TorchDispatchMode, has_no_storage, tree_leaves
 from lit_cp.transforms import loss, tiling
@@ -23,6 +26,9 @@ from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.modules import is_stack, outermost, wrap_forward
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.pinned import Allocation, Arena
+
+# They allocate nothing and are many of attention's operators, and torch is slow to check them without storage.
+_IN_PLACE = {"aten::copy_", "aten::add_.Tensor", "aten::mul_.Tensor", "aten::index_add_"}
 
 
 @dataclass(frozen=True)
@@ -41,27 +47,28 @@ def trace(
     ulysses: int,
     precision: str,
     device_type: str,
+    multiprocessors: int,
     needs: dict[object, Any],
 ) -> Activations:
-    """For one document with `tokens` tokens on each rank, unfused. The model is on the meta device, and stays as it is.
+    """For one document with `tokens` tokens on each rank. The model is on the meta device, and stays as it is.
 
     One layer of each kind is run, and each further one keeps what the first of its kind kept. Likewise, two tiles show
     the peak of any number, and four ring steps that of any ring. `needs` remembers attention's between traces.
     """
     model, kinds = _first_layers(anatomy)
     ring = min(ring, 4)
-    setting = Setting(options, torch.device("cpu"), tries_loss=False, sized_for=device_type)
-    ids, counter, marks = (
-        torch.zeros(1, tokens * ring * ulysses, dtype=torch.long),
-        _LiveBytes(needs),
-        [],
-    )
+    on_gpu = device_type == "cuda"
+    fusion = AssumedFusion() if options.fuse is True or (options.fuse == "auto" and on_gpu) else None
+    setting = Setting(options, torch.device("cpu"), fusion=fusion, tries_loss=False, sized_for=device_type)
+    ids = torch.zeros(1, tokens * ring * ulysses, dtype=torch.long)
+    counter, marks = _LiveBytes(needs), []
 
     def two_tiles(tokens: int, size: int, tiles: Any = tiling.tiles) -> list[slice]:
         return tiles(tokens, size)[:2]
 
     with (
         empty_rank(model, setting, ring, ulysses, precision) as short,
+        card.kernels(multiprocessors) if on_gpu else nullcontext(),
         mock.patch.object(tiling, "tiles", two_tiles),
         mock.patch.object(loss, "tiles", two_tiles),
         mock.patch.multiple(
@@ -113,7 +120,15 @@ class _LiveBytes(TorchDispatchMode):
         self._needs = {} if needs is None else needs
         self.live = self.peak = self.on_host = 0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or layers would not be fused under it."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (allocate := card.OPERATORS.get(op.name())) is not None:
+            with self:
+                return allocate(*args, **(kwargs or {}))
         if op.namespace != "lit_cp":
             return self._counted(op, args, kwargs or {})
         with self:
@@ -122,6 +137,8 @@ class _LiveBytes(TorchDispatchMode):
             return kept_or_computed(lambda: self._attention(operator.compute_forward, args))
 
     def _counted(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.name() in _IN_PLACE and has_no_storage(args[0]):
+            return args[0]
         result = op(*args, **kwargs)
         if op.namespace == "prim" or op.is_view:
             return result
@@ -133,25 +150,22 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
     def _attention(self, run: Any, args: tuple[Any, ...]) -> Any:
-        """Look inside, at the executor's own buffers. A call like an earlier one needs as much again for each token.
-
-        Only without a ring does that hold for any number of tokens: a ring's steps have a largest size.
-        """
-        settings, tokens = operator.Settings(*args[-len(operator.Settings._fields) :]), len(args[0])
+        """Look inside, at the executor's own buffers. A call like an earlier one needs as much again."""
+        settings = operator.Settings(*args[-len(operator.Settings._fields) :])
         group = GROUPS[settings.group]
         sizes = (
-            [(x.shape[1:], x.dtype) for x in args[:3]],
+            [(x.shape, x.dtype) for x in args[:3]],
             group.size,
             group.fp8,
             settings.ulysses_size,
             settings.window,
         )
-        if (case := repr((run, sizes, group.ring_size == 1 or tokens))) in self._needs:
-            self.peak = max(self.peak, self.live + int(self._needs[case] * tokens))
+        if (case := repr((run, sizes))) in self._needs:
+            self.peak = max(self.peak, self.live + self._needs[case])
             return (operator.backward_shapes if run is operator.run_backward else operator.forward_shapes)(*args)
         before, peak, self.peak = self.live, self.peak, self.live
         found = run(*args)
-        self._needs[case], self.peak = (self.peak - before) / max(tokens, 1), max(self.peak, peak)
+        self._needs[case], self.peak = self.peak - before, max(self.peak, peak)
         return found
 
     def _add(self, size: int) -> None:

@@ -1,0 +1,125 @@
+"""What fused code keeps for backward, worked out without compiling it.
+
+Eager code saves the input of nearly every operator. A compiled graph saves little but its inputs and the results of its
+matrix products and attention, and recomputes the elementwise work between them, which about halves a layer's memory.
+Compiling would take far longer than the rest of an estimate. So the eager code runs, and whenever it saves a tensor
+that elementwise work made, the tensors that this work started from are saved in its place, if they cost less.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from lit_cp.private import TorchDispatchMode, has_no_storage, saved_tensor_hooks, tree_leaves
+from lit_cp.transforms.fusion import Fusion
+
+# The aten operators that are not recomputed. An empty tensor stands for what another rank or a kernel has written.
+_NOT_RECOMPUTED = ("mm", "addmm", "bmm", "baddbmm", "convolution", "empty", "new_empty", "bernoulli", "native_dropout")
+
+Sources = dict[UntypedStorage, Tensor]
+
+
+class AssumedFusion(Fusion):
+    """Fuses the parts that training would, with no trial and no compiler."""
+
+    def __init__(self) -> None:
+        super().__init__(together=lambda value: [value], warn=lambda message: None)
+
+    def compiled(self, key: Hashable) -> Any:
+        return _as_if_compiled
+
+    def _try(self, case: Hashable, *trial: Any) -> None:  # type: ignore[override]
+        self._verdicts[case] = True
+
+
+def _as_if_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    graph = _Graph()
+    try:
+        with graph, saved_tensors_hooks(graph.pack, graph.unpack):
+            return fn(*args, **kwargs)
+    finally:
+        graph.end_forward()
+
+
+class _Saved:
+    """A tensor that the graph saves, once however many operators need it. It is freed with the last of them."""
+
+    def __init__(self, packed: object) -> None:
+        self.packed = packed
+        self.value: Tensor | None = None
+
+
+# The saved tensors, and how to give back the one that was asked for: as the first of them, or as one made anew.
+_Packed = tuple[list[_Saved], Callable[[Tensor], Tensor]]
+
+
+class _Graph(TorchDispatchMode):
+    """One call of a fused part. It follows each elementwise result back to its sources."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outer_pack, self._outer_unpack = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
+        self._sources: WeakKeyDictionary[UntypedStorage, Sources] = WeakKeyDictionary()
+        self._by_storage: Any = WeakKeyDictionary()
+        self._saved: WeakValueDictionary[int, _Saved] = WeakValueDictionary()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.namespace != "aten" or op.is_view or op.overloadpacket.__name__.startswith(_NOT_RECOMPUTED):
+            return result
+        inputs = [x for x in tree_leaves((args, kwargs)) if has_no_storage(x)]
+        sources = {storage: source for x in inputs for storage, source in self._sources_of(x).items()}
+        existing = {x.untyped_storage() for x in inputs}
+        for x in filter(has_no_storage, tree_leaves(result)):
+            if x.untyped_storage() not in existing:
+                self._sources[x.untyped_storage()] = sources
+        return result
+
+    def _sources_of(self, x: Tensor) -> Sources:
+        return self._sources.get(x.untyped_storage(), {x.untyped_storage(): x})
+
+    def pack(self, x: Tensor) -> _Packed:
+        if not has_no_storage(x):  # a mask's table, or an index
+            return [self._save(x)], lambda value: value
+        sources = self._sources_of(x)
+        added = (s for s, source in sources.items() if s not in self._by_storage and not _is_weight(source))
+        is_recomputed = x.untyped_storage() in self._sources and sum(s.nbytes() for s in added) < x.nbytes
+        kept = sources if is_recomputed and sources else {x.untyped_storage(): x}
+        for storage, source in kept.items():
+            if storage not in self._by_storage:
+                self._by_storage[storage] = self._save(source)
+        records = [self._by_storage[storage] for storage in kept]
+        shape, strides, offset, dtype = x.shape, x.stride(), x.storage_offset(), x.dtype
+        if is_recomputed:
+            return records, lambda value: value.new_empty_strided(shape, strides, dtype=dtype)
+        return records, lambda value: value.as_strided(shape, strides, offset)
+
+    def unpack(self, packed: _Packed) -> Tensor:
+        """A compiled graph is one node to autograd, so all that it saved comes back as its backward starts."""
+        for saved in list(self._saved.values()):
+            if saved.value is None:
+                saved.value = self._outer_unpack(saved.packed)
+        self._saved.clear()
+        records, rebuild = packed
+        assert records[0].value is not None
+        return rebuild(records[0].value)
+
+    def end_forward(self) -> None:
+        self._sources.clear()
+        self._by_storage.clear()
+
+    def _save(self, x: Tensor) -> _Saved:
+        saved = _Saved(self._outer_pack(x))
+        self._saved[id(saved)] = saved
+        return saved
+
+
+def _is_weight(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter)
