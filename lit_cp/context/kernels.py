@@ -18,7 +18,7 @@ from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import Ring, Saved
 from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import Kernel, Kind, Softmax
-from lit_cp.kernels.choose import TILED, Ranking, candidates
+from lit_cp.kernels.choose import TILED, Ranking, candidates, faster_package
 from lit_cp.kernels.precision import full_precision
 from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import Call, Plan, plan
@@ -40,6 +40,24 @@ def kernels_for(group: ContextParallelGroup, kind: Kind) -> Ranking:
     if (group.kernel, kind) not in known:
         known[group.kernel, kind] = _rank(group, kind)
     return known[group.kernel, kind]
+
+
+def describe_kernels(group: ContextParallelGroup, kind: Kind) -> str:
+    """Name the kernels that compute this kind of call, and what to install for a faster one. It sends nothing."""
+    if (ranking := _rankings.get(group, {}).get((group.kernel, kind))) is not None:
+        for_long, for_rest = ranking.long[0], next(kernel for kernel in ranking.short if kernel.takes_any_call)
+        text = for_long.name
+        if for_rest is not for_long:
+            text += f" for long documents and {for_rest.name} for the rest"
+    elif group.kernel == "auto":
+        *fused, tiled = candidates("auto", kind)
+        names = [kernel.name for kernel in fused or [tiled]]
+        text = f"the fastest of {', '.join(names)}" if len(names) > 1 else names[0]
+    else:
+        text = group.kernel
+    if group.kernel == "auto" and (package := faster_package(kind)):
+        text += f" (`pip install {package}` adds a faster one)"
+    return text
 
 
 def _rank(group: ContextParallelGroup, kind: Kind) -> Ranking:

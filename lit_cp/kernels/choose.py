@@ -51,6 +51,13 @@ def require_kernel_name(name: str) -> None:
         raise ValueError(f"kernel={name!r} is not known. Use one of {names}.")
 
 
+def faster_package(kind: Kind) -> str | None:
+    """What to install for a faster kernel, if there is one. Before Hopper, torch's own is as fast as any."""
+    if FLASH_ATTN_4.would_support(kind) and not (FLASH_ATTN_3.supports(kind) or FLASH_ATTN_4.supports(kind)):
+        return FLASH_ATTN_4.name
+    return None
+
+
 def candidates(name: str, kind: Kind) -> list[Kernel]:
     """The kernels to try, ending with the tiled one. A named kernel comes first, and others only if it needs them."""
     able = [kernel for kernel in KERNELS if kernel.supports(kind)]

@@ -33,8 +33,11 @@ class FlashAttnKernel(FusedKernel):
     leaving_room: tuple[tuple[str, Any], ...] = ()  # for NCCL, beside a kernel that would hold every SM to its end
 
     def supports(self, kind: Kind) -> bool:
-        fits = is_half_on_cuda(kind, self.generations) and not kind.dropout and self.takes_heads(kind)
-        return fits and self._is_installed()
+        return self.would_support(kind) and self._is_installed()
+
+    def would_support(self, kind: Kind) -> bool:
+        """Whether it could compute this kind of call, if it were installed."""
+        return is_half_on_cuda(kind, self.generations) and not kind.dropout and self.takes_heads(kind)
 
     def beside_traffic(self) -> "FlashAttnKernel":
         forward, backward = self.forward_extras + self.leaving_room, self.backward_extras + self.leaving_room

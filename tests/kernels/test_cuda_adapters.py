@@ -177,3 +177,19 @@ def test_the_kernels_that_a_card_tries(monkeypatch, capability, installed, optio
     assert choose.candidates("tiled", kind) == [choose.TILED]
     with pytest.raises(ValueError, match="Use 'auto' or one of"):
         choose.candidates("cpu", kind)
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "options", "expected"),
+    [
+        ((9, 0), False, {}, "flash-attn-4"),
+        ((10, 0), False, {"softcap": True}, "flash-attn-4"),
+        ((9, 0), True, {}, None),
+        ((8, 0), False, {}, None),
+        ((9, 0), False, {"dropout": True}, None),
+    ],
+)
+def test_a_package_is_advised_only_where_it_would_be_used(monkeypatch, capability, installed, options, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(flash_attn.FlashAttnKernel, "_is_installed", lambda self: installed)
+    assert choose.faster_package(Kind(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**options)) == expected
