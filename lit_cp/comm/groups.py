@@ -4,11 +4,18 @@ import hashlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from lit_cp import private
+
+# Each with the name that it had before torch 2.13.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_host_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()  # lives with the NCCL group
 
 
 def split(
@@ -57,16 +64,23 @@ def _over_nccl(
 
 def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """A group of the same ranks that takes CPU tensors. All of them must make the first call together."""
-    if dist.get_backend_config(group) != "cuda:nccl":
-        return group
-    ranks, timeout = dist.get_process_group_ranks(group), private.timeout_of(group)
-    name = _name("host", ranks, [range(len(ranks))], ranks)
-    if (twin := private.group_named(name)) is None:
-        with private.naming_groups(name):
-            return dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True, group_desc="host")
-    if private.timeout_of(twin) != timeout:
+    if (twin := _host_twins.get(group)) is None:
+        if dist.get_backend_config(group) != "cuda:nccl":
+            return group
+        twin = _host_twins[group] = _over_gloo(group)
+    if private.timeout_of(twin) != (timeout := private.timeout_of(group)):  # a later Trainer may have another
         private.set_timeout(twin, timeout)
     return twin
+
+
+def _over_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Groups of the same ranks share one, so that ranks meet even if they have come to agree in different ones."""
+    ranks, timeout = dist.get_process_group_ranks(group), private.timeout_of(group)
+    name = _name("host", ranks, [range(len(ranks))], ranks)
+    if (twin := private.group_named(name)) is not None:
+        return twin
+    with private.naming_groups(name):
+        return dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True, group_desc="host")
 
 
 def _name(purpose: str, members: list[int], parts: Sequence[Sequence[int]], ranks: list[int]) -> str:
