@@ -11,17 +11,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_cp.comm.collectives import all_reduce
+from lit_cp.comm.groups import all_gather_single, reduce_scatter_single
 from lit_cp.comm.regions import cross
 
 _Move = Literal["own", "joined", "summed"]
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
 
 
 class RowGroup:
     """Ranks that hold equal, consecutive shares of one dimension."""
 
+    _on_nccl = False  # for subclasses that have no process group
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.process_group, self.size, self.rank = group, group.size(), group.rank()
+        self._on_nccl = "cuda:nccl" in dist.get_backend_config(group)
 
     def share(self, x: Tensor, dim: int) -> Tensor:
         """This rank's rows of what all hold alike."""
@@ -49,11 +52,19 @@ class RowGroup:
     def all_gather(self, x: Tensor) -> Tensor:
         """`[rows, ...]` to `[ranks × rows, ...]`, outside autograd."""
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        _all_gather(out, x, group=self.process_group)
+        all_gather_single(out, x, group=self.process_group)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """`[ranks × rows, ...]` to this rank's `[rows, ...]` of the sum over the ranks, outside autograd."""
+        if not (self._on_nccl and x.is_cuda):  # gloo's own is an all-reduce, which sends twice the bytes
+            return self.all_to_all(x).unflatten(0, (self.size, -1)).sum(0, dtype=x.dtype)
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        reduce_scatter_single(out, x, group=self.process_group)
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """Outside autograd. It stands in for a reduce-scatter, which on gloo sends twice the bytes."""
+        """Send each rank its share of the rows, outside autograd."""
         out = torch.empty_like(x)
         dist.all_to_all_single(out, x, group=self.process_group)
         return out
@@ -67,11 +78,8 @@ def _moved(move: _Move, x: Tensor, group: RowGroup, dim: int) -> Tensor:
     if move == "own":
         count = len(rows) // group.size
         return x.narrow(dim, group.rank * count, count).clone(memory_format=torch.contiguous_format)
-    if move == "joined":
-        rows = group.all_gather(rows.contiguous())
-    else:
-        rows = group.all_to_all(rows.contiguous()).unflatten(0, (group.size, -1)).sum(0, dtype=x.dtype)
-    return rows.movedim(0, dim).contiguous()
+    collective = group.all_gather if move == "joined" else group.reduce_scatter
+    return collective(rows.contiguous()).movedim(0, dim).contiguous()
 
 
 class _Rows(torch.autograd.Function):
