@@ -1,15 +1,34 @@
 """Pass the state of a linear recurrence along each document's runs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_cp.context.layout import Layout
+from lit_cp.kernels import rows
 from lit_cp.kernels.base import accumulation_dtype
-from lit_cp.kernels.rows import upload
 from lit_cp.plan.partition import even_sizes
 from lit_cp.plan.runs import Run
+from lit_cp.plan.schedule import Rows
+
+
+class _Links(NamedTuple):
+    """Which of a layout's cut runs hand a state on, and which are handed one."""
+
+    leaving: list[list[Run]]  # by rank
+    entering: list[list[Run]]
+    own_leaving: Rows  # this rank's, as places among its cut runs
+    own_entering: Rows
+
+    @staticmethod
+    def of(layout: Layout) -> "_Links":
+        leaving = [[run for run in own if run.is_continued] for own in layout.cut_runs_by_rank]
+        entering = [[run for run in own if run.continues] for own in layout.cut_runs_by_rank]
+        places = {run: range(index, index + 1) for index, run in enumerate(layout.cut_runs)}
+        own = (Rows(tuple(places[run] for run in runs[layout.group.rank])) for runs in (leaving, entering))
+        return _Links(leaving, entering, *own)
 
 
 @torch.compiler.disable
@@ -37,18 +56,14 @@ def chain_states(
     links = states.to(dtype), transitions.to(dtype)
     if not any(layout.cut_runs_by_rank):
         return links[0]
-    layout.agree_once("chain_states", {"the shapes, without runs": [x.shape[1:] for x in links], "the dtype": dtype})
+    shapes = tuple(x.shape[1:] for x in links)
+    layout.agree_once("chain_states", {"the shapes, without runs": shapes, "the dtype": dtype})
 
     # Each rank chains some of the heads for all runs, so that what it sends does not grow with the ranks.
     group, shares = layout.group, even_sizes(states.shape[1], layout.group.size)
-    leaving = [[run for run in own if run.is_continued] for own in layout.cut_runs_by_rank]
-    entering = [[run for run in own if run.continues] for own in layout.cut_runs_by_rank]
-
-    def among_own(runs: list[Run]) -> Tensor:
-        return upload(torch.tensor([*map(layout.cut_runs.index, runs)], dtype=torch.long, device="cpu"), states.device)
-
+    leaving, entering, own_leaving, own_entering = layout.once("chain", lambda: _Links.of(layout))
     arrived = group.route(
-        [*zip(*(x.index_select(0, among_own(leaving[group.rank])).split(shares, 1) for x in links))],
+        [*zip(*(x.index_select(0, rows.index(own_leaving, x.device)).split(shares, 1) for x in links))],
         [[(len(own), shares[group.rank], *x.shape[2:]) for x in links] for own in leaving],
     )
     at: dict[int, Tensor] = {}  # the state before each token that starts a run
@@ -61,4 +76,4 @@ def chain_states(
         [[part] for part in chained.split([*map(len, entering)])],
         [[(len(entering[group.rank]), heads, *states.shape[2:])] for heads in shares],
     )
-    return torch.zeros_like(links[0]).index_copy(0, among_own(entering[group.rank]), torch.cat(returned, 1))
+    return torch.zeros_like(links[0]).index_copy(0, rows.index(own_entering, states.device), torch.cat(returned, 1))

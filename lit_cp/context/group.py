@@ -15,6 +15,7 @@ from lit_cp.comm.exchange import Post, Shape, ToAll, ToPeers, nowhere
 from lit_cp.comm.groups import split
 from lit_cp.context.arguments import checked_mask
 from lit_cp.context.layout import Layout
+from lit_cp.eager import eager
 from lit_cp.kernels.choose import require_kernel_name
 from lit_cp.plan.degrees import require_size, require_ulysses_fits
 from lit_cp.plan.traffic import Expected, Layer
@@ -120,6 +121,7 @@ class ContextParallelGroup:
         self.has_layouts = True
         return self.lay_out(seq_len, bool(causal), cu_seqlens, chunk, bidirectional, window)
 
+    @eager
     def lay_out(
         self, seq_len: int, causal: bool, cu_seqlens: Sequence[int] | Tensor | None, chunk: int | None = None,
         bidirectional: Iterable[Sequence[int]] | Tensor = (), window: int | None = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,11 +29,7 @@ def halo(fn: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, reach: int) 
     if isinstance(reach, bool) or not isinstance(reach, Integral) or reach < 0:
         raise ValueError(f"reach must be a whole number of tokens, at least 0; got {reach!r}.")
     layout.agree_once("halo", {"the reach": reach})
-    wanted = [
-        [range(max(run.tokens.start - reach, run.document.start), run.tokens.start) for run in own if run.continues]
-        for own in layout.cut_runs_by_rank
-    ]
-    *arrived, nothing = fetch(x, layout, wanted)
+    *arrived, nothing = fetch(x, layout, layout.once(("halo", reach), lambda: _plan_halo(layout, reach)))
     before, zeros = iter(arrived), x.new_zeros(len(x), reach, *x.shape[2:])
     parts = [nothing]
     for run, own in zip(layout.runs, x.split([len(run.rows) for run in layout.runs] or [0], 1)):
@@ -49,34 +46,70 @@ def halo(fn: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, reach: int) 
 
 def whole_documents(x: Tensor, layout: Layout) -> tuple[dict[range, Tensor], Tensor]:
     """Every document in which this rank has a token, and a tensor without tokens that `fetch` explains."""
-    wanted = [list(dict.fromkeys(run.document for run in own)) for own in layout.cut_runs_by_rank]
-    *arrived, nothing = fetch(x, layout, wanted)
+    plan = layout.once("whole documents", lambda: _plan_documents(layout))
+    *arrived, nothing = fetch(x, layout, plan)
     own = zip(layout.runs, x.split([len(run.rows) for run in layout.runs] or [0], 1))
-    return {run.document: part for run, part in own} | dict(zip(wanted[layout.group.rank], arrived)), nothing
+    return {run.document: part for run, part in own} | dict(zip(plan.wanted if plan else (), arrived)), nothing
 
 
-def fetch(x: Tensor, layout: Layout, wanted: Sequence[Sequence[range]]) -> Sequence[Tensor]:
-    """This rank's ranges among those that each rank wants. They lie in documents that are cut.
+class FetchPlan(NamedTuple):
+    """One rank's part in an exchange of rows. It depends only on the layout, so all layers share it."""
+
+    wanted: Sequence[range]  # the tokens that this rank gets
+    sent: Rows  # its own rows that others want, rank by rank
+    sent_sizes: list[int]
+    piece_sizes: list[list[int]]  # of the pieces in each rank's message to this one
+    order: list[int]  # of all those pieces, so that they make up the wanted ranges
+
+
+def _plan_halo(layout: Layout, reach: int) -> FetchPlan | None:
+    wanted = [
+        [range(max(run.tokens.start - reach, run.document.start), run.tokens.start) for run in own if run.continues]
+        for own in layout.cut_runs_by_rank
+    ]
+    return _plan_fetch(layout, wanted)
+
+
+def _plan_documents(layout: Layout) -> FetchPlan | None:
+    return _plan_fetch(layout, [list(dict.fromkeys(run.document for run in own)) for own in layout.cut_runs_by_rank])
+
+
+def _plan_fetch(layout: Layout, wanted: Sequence[Sequence[range]]) -> FetchPlan | None:
+    """From the ranges that each rank wants, which lie in documents that are cut. None if no rank wants any."""
+    if not any(wanted):
+        return None
+    mine = wanted[layout.group.rank]
+    leaving = [[held for _, held in rows_of(theirs, layout.cut_runs)] for theirs in wanted]
+    coming = [list(rows_of(mine, own)) for own in layout.cut_runs_by_rank]
+    places = [  # of each piece: the range that it belongs to, and the first token of the run that holds it
+        (index, next(run.tokens.start for run in runs if held.start in run.rows))
+        for own, runs in zip(coming, layout.cut_runs_by_rank)
+        for index, held in own
+    ]
+    return FetchPlan(
+        wanted=mine,
+        sent=Rows(tuple(held for own in leaving for held in own)),
+        sent_sizes=[sum(map(len, own)) for own in leaving],
+        piece_sizes=[[len(held) for _, held in own] for own in coming],
+        order=sorted(range(len(places)), key=places.__getitem__),
+    )
+
+
+def fetch(x: Tensor, layout: Layout, plan: FetchPlan | None) -> Sequence[Tensor]:
+    """The ranges that this rank wants.
 
     A last tensor has no tokens. Using it keeps a rank that wants nothing in backward's exchange.
     """
-    if not any(wanted):
+    if plan is None:
         return [x[:, :0]]
     layout.agree_once("fetching rows", {"the shape, without tokens": (len(x), *x.shape[2:]), "the dtype": x.dtype})
-    mine = wanted[layout.group.rank]
-    leaving = [[held for _, held in rows_of(theirs, layout.cut_runs)] for theirs in wanted]
-    sent = rows.take(x, Rows(tuple(held for own in leaving for held in own)), 1)
-    coming = [list(rows_of(mine, own)) for own in layout.cut_runs_by_rank]
     (arrived,) = layout.group.route(
-        [[part] for part in sent.split([sum(map(len, own)) for own in leaving], 1)],
-        [[(len(x), sum(len(held) for _, held in own), *x.shape[2:])] for own in coming],
+        [[part] for part in rows.take(x, plan.sent, 1).split(plan.sent_sizes, 1)],
+        [[(len(x), sum(sizes), *x.shape[2:])] for sizes in plan.piece_sizes],
     )
-    pieces = {}  # by the range that they belong to, and their first token
-    for message, own, runs in zip(arrived, coming, layout.cut_runs_by_rank):
-        for (index, held), piece in zip(own, message.split([len(held) for _, held in own] or [0], 1)):
-            pieces[index, next(run.tokens.start for run in runs if held.start in run.rows)] = piece
-    joined = torch.cat([arrived[0][:, :0], *(pieces[key] for key in sorted(pieces))], 1)
-    return joined.split([*map(len, mine), 0], 1)
+    pieces = [piece for message, sizes in zip(arrived, plan.piece_sizes) if sizes for piece in message.split(sizes, 1)]
+    joined = torch.cat([arrived[0][:, :0], *(pieces[index] for index in plan.order)], 1)
+    return joined.split([*map(len, plan.wanted), 0], 1)
 
 
 def at_least_one_token(x: Tensor) -> Tensor:

@@ -1,22 +1,27 @@
 """Which tokens of one sequence each rank owns, and which of them see each other."""
 
 import copy
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lit_cp.comm.agreement import LongFact, checksum
+from lit_cp.context.records import Implied, file_record, table_of
+from lit_cp.eager import eager
 from lit_cp.kernels import rows
-from lit_cp.plan.mask import Band, Mask, Slice
+from lit_cp.plan.mask import Mask
 from lit_cp.plan.partition import even_sizes, partition
 from lit_cp.plan.runs import Run, runs_in
 from lit_cp.plan.schedule import Rows
 
 if TYPE_CHECKING:
     from lit_cp.context.group import ContextParallelGroup
+
+T = TypeVar("T")
 
 
 class Layout:
@@ -51,7 +56,10 @@ class Layout:
         self.sizes = [size for tokens in ring_tokens for size in even_sizes(tokens, ulysses_size)]
         self.local_tokens, self.ring_tokens = self.sizes[group.rank], ring_tokens[group.rank // ulysses_size]
         self._dealt_by, self._owned = dealt_by, owned
-        self._agreed: set[str] = set()
+        self.implied = Implied()
+        self._record = file_record(self.mask_table, self.dealt_by_table, mask, dealt_by, self.implied)
+        self._agreed: set[Hashable] = set()
+        self._derived: dict[Hashable, Any] = {}
 
         runs = [run for held in owned for run in held]
         starts = list(accumulate(map(len, runs), initial=0))
@@ -76,10 +84,22 @@ class Layout:
         held = (part for runs in self._owned for part in Rows(runs).split(self.ulysses_size))
         return [[run for run in runs_in(part.runs, self.bounds) if run.is_cut] for part in held]
 
-    def masked(self, mask: Mask) -> "Layout":
-        """The same tokens on the same ranks, for a layer with another mask."""
+    def once(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """`derive()`, which depends only on the documents and their ranks, computed once for all layers and passes."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return self._derived[key]
+
+    @eager
+    def masked(self, mask: Mask, is_implied: bool = False) -> "Layout":
+        """The same tokens on the same ranks, for a layer with another mask.
+
+        With `is_implied`, ranks that are known to share this layout are known to share the new mask too.
+        """
         other = copy.copy(self)
         other.mask, other.mask_table = mask, table_of(mask)
+        implied = self.implied if is_implied else Implied()
+        other._record = file_record(other.mask_table, self.dealt_by_table, mask, self._dealt_by, implied)
         return other
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
@@ -92,9 +112,10 @@ class Layout:
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence, in order, on every rank. Backward sums the ranks' gradients."""
         _require_length("gather", x, dim, self.local_tokens, "this rank's tokens")
-        if self.group.size == 1:
-            return x
-        dim %= x.ndim
+        return x if self.group.size == 1 else self._gather(x, dim % x.ndim)
+
+    @eager
+    def _gather(self, x: Tensor, dim: int) -> Tensor:
         shapes = [(*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in self.sizes]
         self.group.agree(self.facts("layout.gather") | {"rank 0's shape": shapes[0], "the dtype": x.dtype})
         (parts,) = self.group.route([[x]] * self.group.size, [[shape] for shape in shapes])
@@ -107,13 +128,16 @@ class Layout:
     def to_rank_order(self, x: Tensor, dim: int) -> Tensor:
         return rows.take(x, self._rank_order, dim)
 
+    @eager
     def facts(self, operation: str) -> dict[str, Any]:
-        return layout_facts(operation, self._dealt_by, self.ulysses_size)
+        """What ranks must agree on before they exchange anything under this layout."""
+        return self._record.layout_facts(operation, self.ulysses_size)
 
-    def agree_once(self, operation: str, options: dict[str, Any]) -> None:
+    def agree_once(self, operation: str, options: dict[str, Hashable]) -> None:
         """Compare the documents and `options` with the other ranks', unless a layer before this one has."""
-        if (key := repr((operation, options))) not in self._agreed:
-            self.group.agree(self.facts(operation) | {"cu_seqlens": self.bounds} | options)
+        if not self.implied.forward and (key := (operation, *options.values())) not in self._agreed:
+            documents = LongFact(checksum(self.cu_seqlens.numpy().tobytes()), self.bounds)
+            self.group.agree(self.facts(operation) | {"cu_seqlens": documents} | options)
             self._agreed.add(key)
 
     def require_local(self, operation: str, x: Tensor) -> None:
@@ -125,28 +149,6 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout(seq_len={self.seq_len}, documents={len(self.bounds) - 1}, causal={self.causal}, {self.group})"
-
-
-def table_of(mask: Mask) -> Tensor:
-    """The mask as data for a torch operator: six numbers a slice."""
-    numbers = [number for q, k, band in mask.slices for number in (q.start, q.stop, k.start, k.stop, *band)]
-    return torch.from_numpy(np.array(numbers, dtype=np.int64))
-
-
-def mask_of(table: bytes) -> Mask:
-    numbers = np.frombuffer(table, np.int64).reshape(-1, 6).tolist()
-    return Mask(tuple(Slice(range(a, b), range(c, d), Band(*band)) for a, b, c, d, *band in numbers))
-
-
-def layout_facts(operation: str, dealt_by: Mask, ulysses_size: int) -> dict[str, Any]:
-    """What ranks must agree on before they exchange anything under a layout."""
-    return {
-        "the operation": operation,
-        "the sequence length (seq_len)": dealt_by.tokens,
-        "the document bounds (cu_seqlens, chunk)": dealt_by.bounds,
-        "the layout's mask (causal, bidirectional, window)": dealt_by.slices,
-        "ulysses_size": ulysses_size,
-    }
 
 
 def _require_length(method: str, x: Tensor, dim: int, length: int, what: str) -> None:

@@ -4,9 +4,7 @@ The mask enters as a CPU tensor, so a new one is data and causes no recompilatio
 `[tokens, heads, head_dim]`: the batch has been folded into the heads.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,11 +13,10 @@ from lit_cp.context.group import GROUPS
 from lit_cp.context.head_exchange import HeadExchange, empty_by_head
 from lit_cp.context.kept import Results, kept_or_computed
 from lit_cp.context.kernels import kernels_for
-from lit_cp.context.layout import layout_facts, mask_of
+from lit_cp.context.records import MaskRecord, record_of
 from lit_cp.context.ring import Ring, Saved, rows_a_step, sink_gradient
 from lit_cp.kernels.base import Kind, Softmax, accumulation_dtype
 from lit_cp.plan.heads import shares
-from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import plan
 
 
@@ -48,9 +45,6 @@ _SETTINGS = (
 )
 _TENSOR_SETTINGS = 4
 
-# The facts that ranks have compared, under the storage of each layout's mask.
-_agreed: WeakKeyDictionary[torch.UntypedStorage, set[str]] = WeakKeyDictionary()
-
 
 def run_forward(*arguments: Any) -> Results:
     """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
@@ -60,7 +54,7 @@ def run_forward(*arguments: Any) -> Results:
 def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
     settings = Settings(*arguments)
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
-        ring = _ring("attention", settings, q, v)
+        ring = _ring(settings, q, v, is_backward=False)
         if settings.ulysses_size > 1:
             out, saved = _head_exchange(ring, settings).forward(q, k, v, settings.sinks)
             return out, *saved
@@ -71,7 +65,7 @@ def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results
 def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
     with torch.autocast(dout.device.type, enabled=False), torch.cuda.device_of(dout):
-        ring = _ring("attention's backward", settings, saved.q, saved.v)
+        ring = _ring(settings, saved.q, saved.v, is_backward=True)
         if settings.ulysses_size > 1:
             dq, dk, dv, dsinks = _head_exchange(ring, settings).backward(dout, saved, settings.sinks)
         else:
@@ -80,9 +74,26 @@ def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return *(x.to(dout.dtype).contiguous() for x in (dq, dk, dv)), dout.new_empty(0) if dsinks is None else dsinks
 
 
-def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
+def _ring(settings: Settings, q: Tensor, v: Tensor, is_backward: bool) -> Ring:
     group, stride = GROUPS[settings.group], settings.ulysses_size
-    mask, dealt_by = _mask(_bytes(settings.mask), settings.window), _mask(_bytes(settings.dealt_by), None)
+    record = record_of(settings.mask, settings.dealt_by)
+    record.implied.backward_has_run |= is_backward
+    if group.size > 1 and not (record.implied.backward if is_backward else record.implied.forward):
+        _agree_once("attention's backward" if is_backward else "attention", record, settings, q, v)
+    seed = 0 if settings.seed is None else int(settings.seed)
+    softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
+    kind = Kind(q.device, q.dtype, q.shape[2], v.shape[2], settings.softcap is not None, settings.dropout_p > 0)
+    kernels = kernels_for(group, kind)
+    if (key := (settings.window, q.device.type)) not in record.plans:
+        mask, ranks, rank = record.mask.within(settings.window), group.size // stride, group.rank // stride
+        record.plans[key] = plan(record.dealt_by, mask, ranks, rank, rows_a_step(q.device.type))
+    my_plan = record.plans[key]
+    return Ring(group.posts(stride)[0], group.size, group.rank, stride, my_plan, kernels, softmax, group.fp8)
+
+
+def _agree_once(operation: str, record: MaskRecord, settings: Settings, q: Tensor, v: Tensor) -> None:
+    """Compare the layout and the options with the other ranks', unless a layer before this one has."""
+    group = GROUPS[settings.group]
     options = {
         "the shapes' batch size": settings.batch,
         "the shapes' query and KV heads": (settings.heads, settings.kv_heads),
@@ -91,25 +102,9 @@ def _ring(operation: str, settings: Settings, q: Tensor, v: Tensor) -> Ring:
         "fp8": group.fp8,
         "whether there are sinks": settings.sinks is not None,
     } | {name: getattr(settings, name) for name in ("window", "scale", "softcap", "dropout_p")}
-    agreed, key = _agreed.setdefault(settings.mask.untyped_storage(), set()), repr((operation, options))
-    if group.size > 1 and key not in agreed:  # once for each layout and set of options
-        group.agree(layout_facts(operation, dealt_by, stride) | options | {"the mask": mask.slices})
-        agreed.add(key)
-    seed = 0 if settings.seed is None else int(settings.seed)
-    softmax = Softmax(settings.scale, settings.softcap, settings.dropout_p, seed)
-    kind = Kind(q.device, q.dtype, q.shape[2], v.shape[2], settings.softcap is not None, settings.dropout_p > 0)
-    kernels = kernels_for(group, kind)
-    my_plan = plan(dealt_by, mask, group.size // stride, group.rank // stride, rows_a_step(q.device.type))
-    return Ring(group.posts(stride)[0], group.size, group.rank, stride, my_plan, kernels, softmax, group.fp8)
-
-
-def _bytes(table: Tensor) -> bytes:
-    return table.numpy().tobytes()
-
-
-@lru_cache(maxsize=32)  # so that every layer gets the same object, which is quick to find a plan by
-def _mask(table: bytes, window: int | None) -> Mask:
-    return mask_of(table) if window is None else _mask(table, None).within(window)
+    if (key := (operation, *options.values())) not in record.agreed:
+        group.agree(record.layout_facts(operation, settings.ulysses_size) | options | {"the mask": record.mask_fact})
+        record.agreed.add(key)
 
 
 def _head_exchange(ring: Ring, settings: Settings) -> HeadExchange:

@@ -5,6 +5,8 @@ what the entering state adds to each token's output is added afterwards. Tensors
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +18,9 @@ from lit_cp.context.layout import Layout
 from lit_cp.kernels import rows
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.kernels.scans import Scan
-from lit_cp.plan.runs import Run
 from lit_cp.plan.schedule import Rows
+
+_ONE_TOKEN = Rows((range(1),))  # what a kernel is given on a rank that has no run for it
 
 
 def delta_scan(kernel: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, layout: Layout) -> Tensor:
@@ -26,12 +29,13 @@ def delta_scan(kernel: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: T
     In those columns the unchanged kernel then makes the run's transition, and how each token reads the state.
     """
     if not any(layout.cut_runs_by_rank):
-        return _over(layout.runs, kernel, (q, k, v, g, beta))[0]
+        return _over(_rows(layout, "all"), kernel, (q, k, v, g, beta))[0]
     heads, values, keys, cut = v.shape[2], v.shape[3], k.shape[3], layout.cut_runs
-    q_cut, k_cut, v_cut, *gates = (rows.take(x, _rows(cut), 1) for x in (q, k, v, g, beta))
+    cut_rows = _rows(layout, "cut")
+    q_cut, k_cut, v_cut, *gates = (rows.take(x, cut_rows, 1) for x in (q, k, v, g, beta))
     identity = F.pad(torch.eye(keys, dtype=torch.float32, device=v.device), (values, 0))
     initial = identity.repeat(max(len(cut), 1), heads, 1, 1)
-    wide, finals = _launch(kernel, (q_cut, k_cut, F.pad(v_cut, (0, keys)), *gates), cut, initial)
+    wide, finals = _launch(kernel, (q_cut, k_cut, F.pad(v_cut, (0, keys)), *gates), cut_rows, initial)
     assert finals is not None
     entering = chain_states(*finals[: len(cut)].split([values, keys], -1), layout)
 
@@ -40,25 +44,25 @@ def delta_scan(kernel: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: T
         for run, both, state in zip(cut, wide.split([len(run.rows) for run in cut] or [0], 1), entering):
             out, reading = both.split([values, keys], -1)
             added = torch.einsum("bthk,hkv->bthv", reading.to(state.dtype), state) if run.continues else 0
-            parts[run] = (out + added).to(wide.dtype)
-    if whole := [run for run in layout.runs if not run.is_cut]:
+            parts[run.rows] = (out + added).to(wide.dtype)
+    if whole := _rows(layout, "whole"):
         out, _ = _over(whole, kernel, (q, k, v, g, beta))
-        parts |= zip(whole, out.split([len(run.rows) for run in whole], 1))
-    return _joined([parts[run] for run in layout.runs], wide[:, :0, :, :values], entering)
+        parts |= zip(whole.runs, out.split([*map(len, whole.runs)], 1))
+    return _joined([parts[run.rows] for run in layout.runs], wide[:, :0, :, :values], entering)
 
 
 def mamba2_scan(
     kernel: Scan, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, raw_dt: Tensor, layout: Layout
 ) -> Tensor:
     """`dt` is the step that the kernel makes of `raw_dt`. A head's transition is one decay, so it needs no scan."""
-    out, _ = _over(layout.runs, kernel, (x, raw_dt, B, C))
+    out, _ = _over(_rows(layout, "all"), kernel, (x, raw_dt, B, C))
     if not any(layout.cut_runs_by_rank):
         return out
     dtype, cut, groups = accumulation_dtype(x.dtype), layout.cut_runs, B.shape[2]
-    sizes = [len(run.rows) for run in cut] or [0]
+    cut_rows, sizes = _rows(layout, "cut"), [len(run.rows) for run in cut] or [0]
     # From here on heads are [groups, heads of a group], and there is no batch.
-    xs, dts = (rows.take(y, _rows(cut), 1)[0].unflatten(1, (groups, -1)).split(sizes) for y in (x, dt.to(dtype)))
-    Bs, Cs = (rows.take(y, _rows(cut), 1)[0].split(sizes) for y in (B, C))
+    xs, dts = (rows.take(y, cut_rows, 1)[0].unflatten(1, (groups, -1)).split(sizes) for y in (x, dt.to(dtype)))
+    Bs, Cs = (rows.take(y, cut_rows, 1)[0].split(sizes) for y in (B, C))
     with torch.autocast(x.device.type, enabled=False):
         decays = [step * A.to(dtype).view(groups, -1) for step in dts]  # in logarithms
         states = []
@@ -77,19 +81,30 @@ def mamba2_scan(
     return _joined([*parts.values()], out[:, :0], entering)
 
 
-def _over(runs: Sequence[Run], kernel: Scan, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-    return _launch(kernel, [rows.take(x, _rows(runs), 1) for x in tensors], runs, None)
+def _over(runs: Rows, kernel: Scan, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return _launch(kernel, [rows.take(x, runs, 1) for x in tensors], runs, None)
 
 
 def _launch(
-    kernel: Scan, tensors: Sequence[Tensor], runs: Sequence[Run], initial: Tensor | None
+    kernel: Scan, tensors: Sequence[Tensor], runs: Rows, initial: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    out, finals = kernel([*map(at_least_one_token, tensors)], _rows(runs) if runs else Rows((range(1),)), initial)
+    out, finals = kernel([*map(at_least_one_token, tensors)], runs or _ONE_TOKEN, initial)
     return out if runs else out[:, :0], finals
 
 
-def _rows(runs: Sequence[Run]) -> Rows:
-    return Rows(tuple(run.rows for run in runs))
+def _rows(layout: Layout, which: Literal["all", "cut", "whole"]) -> Rows:
+    """The rows of these of this rank's runs. Every layer gets the same object, and so the same uploaded tensors."""
+
+    def derive() -> Rows:
+        return _shared_rows(tuple(run.rows for run in layout.runs if which == "all" or run.is_cut == (which == "cut")))
+
+    return layout.once(("scan", which), derive)
+
+
+@lru_cache(maxsize=8)
+def _shared_rows(runs: tuple[range, ...]) -> Rows:
+    """Batches with the same documents, such as one of a fixed length, share those tensors too."""
+    return Rows(runs)
 
 
 def _joined(parts: list[Tensor], nothing: Tensor, entering: Tensor) -> Tensor:

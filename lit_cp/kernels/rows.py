@@ -2,17 +2,20 @@
 
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_cp.eager import eager
 from lit_cp.plan.schedule import Rows
 
-_uploaded: WeakKeyDictionary[Rows, dict[tuple[str, torch.device], Tensor]] = WeakKeyDictionary()  # lives with the plan
+_uploaded: WeakKeyDictionary[Rows, dict[tuple[object, torch.device], Tensor]] = WeakKeyDictionary()  # lives with a plan
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
@@ -20,24 +23,63 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
     return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
 
 
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors to the host in one transfer, since each transfer waits for all the work that is queued."""
+    remote = list(dict.fromkeys(x for x in tensors if x.device.type != "cpu"))
+    if len(remote) < 2:
+        copies = {x: x.cpu() for x in remote}
+    else:
+        remote.sort(key=lambda x: -x.element_size())  # so that each starts at a multiple of its element size
+        starts = list(accumulate((x.nbytes for x in remote), initial=0))
+
+        def parts_of(packed: Tensor) -> list[Tensor]:
+            return [packed[at : at + x.nbytes].view(x.dtype).view(x.shape) for x, at in zip(remote, starts)]
+
+        packed = torch.empty(starts[-1], dtype=torch.uint8, device=remote[0].device)
+        for part, x in zip(parts_of(packed), remote):
+            part.copy_(x.detach())
+        copies = dict(zip(remote, parts_of(packed.cpu())))
+    return [copies[x] if x in copies else x.cpu() for x in tensors]
+
+
 def index(rows: Rows, device: torch.device) -> Tensor:
     """The row numbers."""
-    known = _uploaded.setdefault(rows, {})
-    if ("index", device) not in known:
+
+    def numbers() -> Tensor:
         offsets = np.array(rows.offsets)
         shifts = np.array([run.start for run in rows.runs], dtype=np.int64) - offsets[:-1]
-        with torch.inference_mode(False):  # a plan made in validation may be used in training
-            numbers = torch.from_numpy(np.arange(len(rows)) + np.repeat(shifts, np.diff(offsets)))
-            known["index", device] = upload(numbers, device)
-    return known["index", device]
+        return torch.from_numpy(np.arange(len(rows)) + np.repeat(shifts, np.diff(offsets)))
+
+    return _uploaded_once(rows, "index", device, numbers)
 
 
-def cu_seqlens(rows: Rows, device: torch.device) -> Tensor:
-    """The runs' bounds once they are packed, as variable-length kernels take them."""
+def cu_seqlens(rows: Rows, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    """The runs' bounds once they are packed, as variable-length kernels take them.
+
+    It is the same tensor each time. flash-linear-attention depends on that: it keeps what it has derived from the
+    bounds by their tensor's identity, and waits for the device to derive it again.
+    """
+    return _uploaded_once(
+        rows, ("bounds", dtype), device, lambda: torch.tensor(rows.offsets, dtype=dtype, device="cpu")
+    )
+
+
+def seq_idx(rows: Rows, device: torch.device) -> Tensor:
+    """`[1, rows]`: the number of each row's run once they are packed, as Mamba-2's kernels take it."""
+
+    def numbers() -> Tensor:
+        return torch.from_numpy(np.repeat(np.arange(len(rows.runs), dtype=np.int32), np.diff(rows.offsets))[None])
+
+    return _uploaded_once(rows, "runs", device, numbers)
+
+
+@eager
+def _uploaded_once(rows: Rows, what: object, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
     known = _uploaded.setdefault(rows, {})
-    if ("bounds", device) not in known:
-        known["bounds", device] = upload(torch.tensor(rows.offsets, dtype=torch.int32, device="cpu"), device)
-    return known["bounds", device]
+    if (what, device) not in known:
+        with torch.inference_mode(False):  # a plan made in validation may be used in training
+            known[what, device] = upload(make(), device)
+    return known[what, device]
 
 
 def take(x: Tensor, rows: Rows, dim: int = 0) -> Tensor:

@@ -36,8 +36,8 @@ class Delta:
         q, k, v, g, beta = tensors
         return self.function(
             q, k, v, g=g, beta=beta, initial_state=initial, output_final_state=initial is not None,
-            use_qk_l2norm_in_kernel=self.normalises, cu_seqlens=rows.cu_seqlens(runs, q.device).long(),
-            cu_seqlens_cpu=torch.tensor(runs.offsets, device="cpu"),
+            use_qk_l2norm_in_kernel=self.normalises, cu_seqlens=rows.cu_seqlens(runs, q.device, torch.int64),
+            cu_seqlens_cpu=rows.cu_seqlens(runs, torch.device("cpu"), torch.int64),
         )  # fmt: skip
 
     @staticmethod
@@ -62,9 +62,8 @@ class Mamba2:
 
     def at_once(self, tensors: Sequence[Tensor], runs: Rows, initial: None) -> tuple[Tensor, None]:
         x, dt, B, C = tensors
-        places = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
-        documents = torch.bucketize(places, rows.cu_seqlens(runs, x.device)[1:], out_int32=True, right=True)
-        return self.function(x, dt, self.A, B, C, self.chunk_size, seq_idx=documents[None], **self.options), None
+        documents = rows.seq_idx(runs, x.device)
+        return self.function(x, dt, self.A, B, C, self.chunk_size, seq_idx=documents, **self.options), None
 
     @staticmethod
     def made_up(noise: list[Tensor]) -> list[Tensor]:
