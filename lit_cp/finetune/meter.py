@@ -11,6 +11,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_cp.kernels.rows import download
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
@@ -38,23 +39,29 @@ class StepMeter:
     def _log(self, optimizer: Optimizer) -> None:
         """Logged here and at once, so that the row is on disk before any checkpoint of this step is."""
         module, trainer = self._module, self._module.trainer
-        totals = trainer.strategy.reduce(torch.stack(self._totals).sum(0), reduce_op="sum")
-        loss, weight, tokens, flops = totals.tolist()
+        strategy = trainer.strategy
+        on_device = {"totals": strategy.reduce(torch.stack(self._totals).sum(0), reduce_op="sum")}
+        if isinstance(strategy, ContextParallelStrategy):
+            on_device |= {"norm": strategy.step.norm, "load": strategy.expert_load()}
+        read = dict(zip(on_device, download([*on_device.values()])))  # the row's only wait for the device
+        loss, weight, tokens, flops = read["totals"].tolist()
         self._totals, seconds = [], time.perf_counter() - self._started
         metrics = {
             "train_loss": loss / max(weight, 1),
             "tokens_per_second": tokens / seconds,
             "peak_memory_gb": _peak_memory(module.device) / 1e9,
         }
-        if isinstance(trainer.strategy, ContextParallelStrategy):
+        if isinstance(strategy, ContextParallelStrategy):
             rate = trainer.world_size * peak_flops(module.device, "16" in trainer.precision)
-            metrics |= {"grad_norm": float(trainer.strategy.step.norm), "mfu": flops / seconds / rate}
-            if len(load := trainer.strategy.expert_load()):
+            metrics |= {"grad_norm": float(read["norm"]), "mfu": flops / seconds / rate}
+            if len(load := read["load"]):
                 metrics |= {
                     "expert_load": float(load.max()) * load.shape[1],
                     "idle_experts": float((load == 0).float().mean()),
                 }
-        module.log_dict(metrics, logger=False, prog_bar=True, on_step=True, on_epoch=False)
+        # Lightning would put plain numbers on the device, and read them back for the progress bar.
+        on_host = {name: torch.tensor(value, dtype=torch.float32, device="cpu") for name, value in metrics.items()}
+        module.log_dict(on_host, logger=False, prog_bar=True, on_step=True, on_epoch=False)
         if module.global_step % max(trainer.log_every_n_steps, 1) == 0:
             metrics |= {"lr": optimizer.param_groups[0]["lr"], "epoch": module.current_epoch}
             for logger in module.loggers:

@@ -2,14 +2,25 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from lit_cp.comm.agreement import agree
+from lit_cp.comm.agreement import (
+    Facts,
+    RanksDisagreeError,
+    checksum,
+    describe_difference,
+    gather_objects,
+    start_agreement,
+)
 from lit_cp.transforms.mesh import Mesh
+
+T = TypeVar("T")
+Fingerprint = dict[str, str]  # the shape and checksum of each tensor in a batch, by its name
 
 _ADVICE = (
     "Ranks that share a sequence must be given the same batch. Let Lightning add the sampler, or build yours with "
@@ -19,12 +30,45 @@ _ADVICE = (
 
 
 def require_same_batch(batch: Any, mesh: Mesh) -> None:
+    """Raise on all of this rank's peers if they hold different batches."""
     if mesh.peers.size() > 1:
-        agree(mesh.peers, {"the operation": "reading a batch", **fingerprint(batch)}, _ADVICE)
+        gather_among_peers(mesh, fingerprint(batch), None)
 
 
-def fingerprint(batch: Any) -> dict[str, str]:
-    return dict(_leaves("batch", batch))
+def gather_among_peers(mesh: Mesh, batch: Fingerprint, value: T) -> list[T]:
+    """Compare the peers' batches, and return each one's `value`, in one message."""
+    facts, advice = {"the operation": "reading a batch"}, "Ranks that share a sequence must make the same calls."
+    return agree_with_batches(mesh.peers, mesh.peers.size(), facts, advice, batch, value)
+
+
+def agree_with_batches(
+    group: dist.ProcessGroup,
+    peers: int,
+    facts: Facts,
+    advice: str,
+    batch: Fingerprint,
+    value: T,
+    if_late: str | None = None,
+) -> list[T]:
+    """An agreement on `facts` that also compares batches, and returns each rank's `value`.
+
+    Each run of `peers` consecutive ranks of the group must hold one batch. If any does not, all ranks raise.
+    """
+    reports = start_agreement(group, facts, advice, (checksum(batch), value), if_late)()
+    checksums = [found for found, _ in reports]
+    if (first := first_difference(checksums, peers)) is not None:
+        by_rank = [*zip(dist.get_process_group_ranks(group), gather_objects(batch, group))]
+        raise RanksDisagreeError(f"{describe_difference(dict(by_rank[first : first + peers]))} {_ADVICE}")
+    return [theirs for _, theirs in reports]
+
+
+def first_difference(values: Sequence[object], peers: int) -> int | None:
+    """Where the first run of `peers` consecutive values starts that are not all equal, if any."""
+    return next((at for at in range(0, len(values), peers) if len(set(values[at : at + peers])) > 1), None)
+
+
+def fingerprint(batch: Any, name: str = "batch") -> Fingerprint:
+    return dict(_leaves(name, batch))
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:

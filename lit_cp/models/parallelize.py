@@ -15,12 +15,13 @@ from lit_cp import private
 from lit_cp.comm.agreement import gather_objects
 from lit_cp.comm.rows import RowGroup
 from lit_cp.models import plain, weights
-from lit_cp.models.batches import require_same_batch
+from lit_cp.models.batches import gather_among_peers
 from lit_cp.models.regions import is_untouched, own_models, prove_shares, regions_to_shard
 from lit_cp.plan.degrees import require_experts_fit
 from lit_cp.plan.traffic import Layer
 from lit_cp.transforms import experts, rng, tensor
 from lit_cp.transforms.anatomy import Anatomy
+from lit_cp.transforms.budget import SharedRoom
 from lit_cp.transforms.fsdp import shard_parameters
 from lit_cp.transforms.fusion import Fusion
 from lit_cp.transforms.gate import Gate
@@ -86,6 +87,7 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
         experts.distribute(part, mesh.experts["expert"])  # type: ignore[index]
 
     gate, together = Gate(), partial(gather_objects, group=mesh.peers)
+    gate.compare = lambda use, inputs, value: gather_among_peers(mesh, inputs, value)  # until a strategy takes over
     fusion, room = Fusion(together, _warn), Room(options, mesh.device, mesh.ranks_per_node, lambda: gate.updates)
     setting = Setting(options, mesh.device, together, room, _say, _warn, fusion)
     if mesh.experts is not None:
@@ -142,7 +144,11 @@ def _wrap(
     """Context parallelism, and all that is done to each layer."""
     options, heads = setting.options, []
     own_stream = partial(rng.on_own_stream, dist.get_rank(mesh.replicas), mesh.device)
-    hooks: dict[str, Any] = {"run_backbone": own_stream, "check_batch": partial(require_same_batch, mesh=mesh)}
+    hooks: dict[str, Any] = {"run_backbone": own_stream}
+    if models:
+        from lit_cp.models.hf.passes import Passes
+
+        hooks["passes"] = Passes(gate, mesh.peers.size())
     hooks["with_data_ranks"] = lambda x: (
         [x] if gate.is_holding or mesh.data.size() == 1 else gather_objects(x, mesh.data)
     )
@@ -158,17 +164,30 @@ def _wrap(
         if anatomy is rest:
             plain.shard_plain(rest, models, mesh, gate, own, own_stream)
         else:
-            heads.append(_shard_model(anatomy, mesh, gate, own, shares.get(anatomy.model), hooks))
+            heads.append(_shard_model(module, anatomy, mesh, gate, own, shares.get(anatomy.model), hooks))
     return [head for head in heads if head is not None]
 
 
 def _shard_model(
-    anatomy: Anatomy, mesh: Mesh, gate: Gate, setting: Setting, shares: Shares | None, hooks: dict[str, Any]
+    module: nn.Module,
+    anatomy: Anatomy,
+    mesh: Mesh,
+    gate: Gate,
+    setting: Setting,
+    shares: Shares | None,
+    hooks: dict[str, Any],
 ) -> "ShardedHead | None":
     from lit_cp.models.hf.experts import dispatch_tokens
     from lit_cp.models.hf.shard import shard_model
 
+    # Where experts' tokens cross data ranks, the budget needs the reports of all ranks, and not only the peers'.
+    crosses_data_ranks = bool(anatomy.routed) and mesh.experts is not None and mesh.data.size() > 1
+    if setting.options.keep is None and not crosses_data_ranks:
+        setting = replace(setting, room=SharedRoom(setting.room))
+        hooks = hooks | {"room": setting.room}
     boundary, head = shard_model(anatomy, mesh.group, gate, setting, shares, **hooks)
+    if boundary.starts_with_pass:
+        gate.announced_by_pass |= {anatomy.model, *anatomy.boundary, *_adapter_wrappers(module, anatomy.model)}
     if shares is not None:
         own_stream = partial(rng.on_own_stream, shares.rows.rank, mesh.device)
         for part in set(anatomy.boundary[-1].modules()) - shares.on_whole_rows(anatomy, with_last=True):
@@ -180,6 +199,12 @@ def _shard_model(
         dispatches = dispatch_tokens(anatomy, group, lambda: None if shares and boundary.is_sharded else rows)
         gate.holders += [dispatch.holding_all for dispatch in dispatches]
     return head
+
+
+def _adapter_wrappers(module: nn.Module, model: nn.Module) -> list[nn.Module]:
+    """peft's wrappers of the model, if they only pass a call on. Those for prompt tuning first compute a prompt."""
+    wrappers: list[Any] = [part for part in module.modules() if type(part).__module__ == "peft.peft_model"]
+    return [x for x in wrappers if x.get_base_model() is model and not x.active_peft_config.is_prompt_learning]
 
 
 def _seeing_shares(

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import fields
 from datetime import timedelta
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lit_cp.comm.agreement import agree
+from lit_cp.comm.agreement import agree, checksum
 from lit_cp.comm.groups import host_group
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.base import Kind
@@ -45,6 +46,22 @@ def tasks_with_own_gpu() -> int:
 def _is_default(group: Any) -> bool:
     """Lightning turns None into the world before it asks the strategy."""
     return group is None or group is dist.group.WORLD
+
+
+def _all_reduce(tensor: Tensor, group: Any, reduce_op: Any) -> Tensor:
+    """In place, as Lightning's. That one starts with a barrier, which on a GPU makes the host wait for the device."""
+    group = dist.group.WORLD if group is None else group
+    name = reduce_op.upper() if isinstance(reduce_op, str) else None
+    is_mean = name in ("MEAN", "AVG")
+    divides = is_mean and dist.get_backend(group) == "gloo"  # which cannot average
+    if divides or reduce_op is None:
+        reduce_op = dist.ReduceOp.SUM
+    elif name is not None:
+        reduce_op = dist.ReduceOp.AVG if is_mean else getattr(dist.ReduceOp, name)
+    if group.size() == 1:
+        return tensor
+    dist.all_reduce(tensor, reduce_op, group)
+    return tensor.copy_(tensor / group.size()) if divides else tensor
 
 
 class ContextParallelBase:
@@ -223,7 +240,7 @@ class ContextParallelBase:
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
         group = self.mesh.data if is_sum and _is_default(group) else group
         self._before_collective("a reduction", group)
-        return private.all_reduce(tensor, group, reduce_op)
+        return _all_reduce(tensor, group, reduce_op)
 
     def _check_launch(self) -> None:
         """Refuse a job whose devices, tasks and degrees disagree, before any process is started."""
@@ -264,7 +281,8 @@ class ContextParallelBase:
         plain = copying.note_plain(module) if fresh else {}
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
         if fresh:
-            vars(module)[_ROLL], done.gate.announce = self.roll, self.roll.before_use
+            vars(module)[_ROLL] = self.roll
+            done.gate.announce, done.gate.compare = self.roll.before_use, self.roll.before_pass
             accept_whole_weights(module.modules())
             allow_saving(module.modules(), self.roll.before_use)
             readings.note_job(module, self.mesh, self.roll)
@@ -292,9 +310,14 @@ class ContextParallelBase:
 
     def share_random_stream(self) -> None:
         """Give peers the first peer's torch RNG state."""
-        self.roll.before("going on with training")
-        if self.mesh.peers.size() > 1:
+        self._even_out_random_stream(self.roll.among_peers("going on with training", self._random_checksum()))
+
+    def _random_checksum(self) -> bytes:
+        return checksum(torch.cat(rng.get_state(self.root_device)).numpy().tobytes())
+
+    def _even_out_random_stream(self, checksums: Sequence[bytes]) -> None:
+        """From the peers' `_random_checksum`. Their streams seldom differ, so the state is seldom sent."""
+        if len(set(checksums)) > 1:
             state = rng.get_state(self.root_device)
-            for part in state:
-                dist.broadcast(part, group=host_group(self.mesh.peers), group_src=0)
-            rng.set_state(state, self.root_device)
+            dist.broadcast(joined := torch.cat(state), group=host_group(self.mesh.peers), group_src=0)
+            rng.set_state([part.clone() for part in joined.split([*map(len, state)])], self.root_device)

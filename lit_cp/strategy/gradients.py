@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lit_cp import private
+from lit_cp.comm.agreement import gather_objects
 from lit_cp.strategy.roll import Roll
 from lit_cp.transforms.fsdp import local_part
+from lit_cp.transforms.gate import LOST_WRITE
 from lit_cp.transforms.mesh import Mesh
 
 
@@ -78,6 +80,8 @@ class Step:
         self.losses: list[Tensor] = []  # of the backward passes since the last optimizer step
         self.norm = torch.tensor(math.nan)  # the latest, before clipping
         self._measured: object = None  # the parameter groups whose gradients `norm` still describes
+        self.writes: list[Tensor] = []  # for each batch, whether its step wrote to a gathered weight
+        self.is_announced = False  # no user code has run since the last roll call, so the norm needs no other
 
     def note_backward(self, loss: Tensor | None = None) -> None:
         self.losses += [] if loss is None else [loss.detach()]
@@ -95,25 +99,34 @@ class Step:
 
     def finish(self, optimizer: Optimizer, what: str, consequence: str, may_be_mended: bool) -> None:
         """Refuse a loss or a gradient that is not finite. A user's own loop may have mended them since clipping."""
-        if self._measured is not optimizer.param_groups or (may_be_mended and not self.norm.isfinite()):
+        is_measured = self._measured is optimizer.param_groups
+        is_finite = is_measured and may_be_mended and bool(self.norm.isfinite())
+        if not is_measured or (may_be_mended and not is_finite):
             self._measure(optimizer)
-        self.losses, self._measured = [], None
-        if not self._is_scaled:
-            _require_finite(self.norm, what, consequence)
+        writes, self.writes, self.losses, self._measured = self.writes, [], [], None
+        if self._is_scaled or is_finite or self.norm.isfinite():
+            return
+        if any(gather_objects(any(map(bool, writes)), self._mesh.world)):
+            raise ValueError(LOST_WRITE)
+        raise _non_finite(what, consequence)
 
     def _measure(self, optimizer: Optimizer, order: float = 2.0) -> None:
-        self._roll.before("an optimizer step")
-        self.norm = total_norm(gradients_of(optimizer), self._mesh, order, self.losses)
+        if not self.is_announced:
+            self._roll.before("an optimizer step")
+        self.is_announced = False
+        # A write spoils the norm, so that every rank learns of it from the one value that the host reads anyway.
+        alarms = [torch.where(written, math.nan, 0.0) for written in self.writes]
+        self.norm = total_norm(gradients_of(optimizer), self._mesh, order, [*self.losses, *alarms])
         self._measured = optimizer.param_groups  # which Lightning's wrappers of an optimizer share with it
 
 
 def require_finite(tensors: Iterable[Tensor], mesh: Mesh, what: str, consequence: str) -> None:
-    _require_finite(total_norm(tensors, mesh), what, consequence)
+    if not total_norm(tensors, mesh).isfinite():
+        raise _non_finite(what, consequence)
 
 
-def _require_finite(norm: Tensor, what: str, consequence: str) -> None:
-    if not norm.isfinite():
-        raise NonFiniteError(
-            f"{what} is non-finite (NaN or inf) on at least one rank, so {consequence}. Check the batch, lower the "
-            "learning rate or clip gradients, and resume from the last checkpoint."
-        )
+def _non_finite(what: str, consequence: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"{what} is non-finite (NaN or inf) on at least one rank, so {consequence}. Check the batch, lower the "
+        "learning rate or clip gradients, and resume from the last checkpoint."
+    )

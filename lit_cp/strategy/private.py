@@ -6,6 +6,7 @@ swaps the subclasses in.
 
 # ruff: noqa: F401
 
+import time
 from collections.abc import Callable
 from functools import partial, wraps
 from types import FunctionType
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from lightning.fabric import connector as fabric_connector
+from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties as update_properties
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available as all_gather
-from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.fabric.utilities.seed import _collect_rng_states as collect_rng_states
 from lightning.fabric.utilities.seed import _set_rng_states as set_rng_states
 from lightning.fabric.utilities.types import _Stateful as Stateful
@@ -32,8 +33,11 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector as DataConnector
 from lightning.pytorch.utilities import grads
 from lightning.pytorch.utilities.compile import _verify_strategy_supports_compile as verify_compile
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
+
+from lit_cp.kernels.rows import download
 
 T = TypeVar("T")
 
@@ -153,6 +157,49 @@ def around_batches(trainer: Trainer, start: Callable[[], object], end: Callable[
         return getattr(loop, last)()
 
     vars(loop).update({first: then_start, last: end_first})
+
+
+def read_metrics_together(trainer: Trainer) -> None:
+    """Bring a step's logged values to the host in one transfer for the progress bar, and one for the loggers.
+
+    Lightning waits for the device once for each value, and for the bar's again whenever any metric is looked up.
+    """
+    connector, results = trainer._logger_connector, trainer.fit_loop.epoch_loop._results
+    on_host: dict[Tensor, Tensor] = {}  # the bar's latest values
+
+    def metrics(on_step: bool) -> Any:
+        shown = [item for _, item in results.valid_items() if on_step and item.meta.prog_bar and item.meta.on_step]
+        shown = [item for item in shown if isinstance(item._forward_cache, Tensor)]
+        for item in shown:
+            item.meta.prog_bar = False
+        try:
+            found = type(results).metrics(results, on_step)
+        finally:
+            for item in shown:
+                item.meta.prog_bar = True
+        values: list[Any] = [item._forward_cache for item in shown]
+        if any(value not in on_host for value in values):
+            on_host.clear()
+            on_host.update(zip(values, download(values)))
+        for item, value in zip(shown, values):
+            found["pbar"][results._forked_name(item, on_step)[1]] = convert_tensors_to_scalars(on_host[value])
+        return found
+
+    def log_metrics(metrics: dict[str, Any], step: int | None = None) -> None:
+        if trainer.loggers:
+            tensors = {name: x for name, x in metrics.items() if isinstance(x, Tensor)}
+            type(connector).log_metrics(connector, metrics | dict(zip(tensors, download([*tensors.values()]))), step)
+            connector._logged_metrics.update(metrics)  # which stay on their device, as ever
+
+    vars(results)["metrics"], vars(connector)["log_metrics"] = metrics, log_metrics
+
+
+def seconds_until_due(callback: ModelCheckpoint) -> float | None:
+    """Until its `train_time_interval` has passed. None if it has no interval, and 0 if its clock has not started."""
+    if (interval := callback._train_time_interval) is None:
+        return None
+    started = callback._last_time_checked
+    return 0.0 if started is None else started + interval.total_seconds() - time.monotonic()
 
 
 def save_last(callback: ModelCheckpoint, trainer: Trainer) -> None:

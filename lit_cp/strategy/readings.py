@@ -1,6 +1,7 @@
 """Figures that a script reads off sharded tensors, or scales by the number of ranks, as one device would give them."""
 
 import math
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.fabric.utilities.throughput import Throughput
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lit_cp.kernels.rows import upload
 from lit_cp.strategy import gradients
 from lit_cp.strategy.roll import Roll
 from lit_cp.transforms.mesh import Mesh
@@ -40,11 +42,16 @@ def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any,
 
 
 @torch.compiler.disable
-def log_whole(log: Callable[..., None], roll: Roll, /, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+def log_whole(
+    log: Callable[..., None], roll: Roll, device: torch.device, /, name: str, value: Any, *args: Any, **kwargs: Any
+) -> None:
     """For `self.log`. A norm or a mean of a sharded tensor is only this rank's term, until it is gathered."""
     if isinstance(value, DTensor):
         roll.before_use(f"logging {name}, a value of sharded tensors")
         value = whole(value)
+    elif isinstance(value, numbers.Real) and device.type != "cpu":  # Lightning's copy would wait for the device
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        value = upload(torch.tensor(float(value), dtype=dtype, device="cpu"), device)
     log(name, value, *args, **kwargs)
 
 

@@ -1,14 +1,14 @@
 """The strategy for Lightning's Trainer."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -16,8 +16,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_cp.comm.agreement import agree, failing_together, gather_objects
-from lit_cp.models.batches import require_same_batch
+from lit_cp.comm.agreement import agree, gather_objects
 from lit_cp.models.parallelize import Parallelized, expect_attention
 from lit_cp.strategy import copies, gradients, loaders, optimizers, preemption, private, readings, scaler, signals
 from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
@@ -27,12 +26,28 @@ from lit_cp.strategy.checkpoints.resume import ResumableEpochLoop
 from lit_cp.strategy.checkpoints.trainer import TrainerCheckpoints
 from lit_cp.strategy.hints import add_hint
 from lit_cp.strategy.startup import Startup
+from lit_cp.strategy.timed_saves import TimedSaves
 from lit_cp.transforms.outputs import ShardedOutput
 
 _SAME_USE = "FSDP needs every rank to use the same parameters in a step: add 0 times the unused output to the loss."
 _SAME_COPIES = "A callback's copy of the module is sharded with it, so make the copy on every rank."
 _SAVE_FAILED = 100  # a vote above those of the signals
-_SAME_LENGTH = "Every rank must run the same batches and steps: give each data rank equally many batches."
+_SAME_STEPS = (
+    "Every rank must run the same batches, steps and collectives. Give each data rank equally many batches. Use the "
+    "model and the strategy's collectives on every rank, and let only the first print or write the result."
+)
+# The hooks that can run between the start of backward and the gradients' norm.
+_CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+_MODULE_HOOKS = (*_CALLBACK_HOOKS, "backward", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others before each training batch."""
+
+    vote: int  # for a stop
+    random_checksum: bytes
+    save_may_be_due: bool
+    has_gradient_hooks: bool
 
 
 class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelParallelStrategy):  # type: ignore[misc]
@@ -62,6 +77,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             private.swap_in(trainer, kind)
         self._connector = private.swap_in(trainer, ResumingConnector)
         private.drop_signal_handlers(trainer)
+        private.read_metrics_together(trainer)
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP would keep inference tensors, which a later fit cannot use
         precision = trainer.precision_plugin
@@ -73,7 +89,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     def setup_environment(self) -> None:
         self._meet(self.lightning_module)
-        self.roll.startup, self.roll.in_step = Startup(self.timeout), True
+        self.roll.reset()
+        self.roll.startup = Startup(self.timeout)
         self._until_done.enter_context(self.startup)
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._until_done.enter_context(signals.listening_for_ctrl_c(speak=self.is_global_zero))
@@ -108,16 +125,19 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self._scaler = scaler.install(self.precision_plugin, self.mesh)
         self.step = gradients.Step(self.mesh, self.roll, is_scaled=self._scaler is not None)
         self._tokens, self._token_unit, self._first_batch = 0, 1.0, fitting
+        self._all_tokens, self._has_gradient_hooks = 0, True
         if fitting:
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 optimizers.prepare(optimizer)
             self._settings = settings.describe_run(trainer)
             self._reserve_for_saves()
+            self._timed_saves = TimedSaves(trainer.callbacks)  # type: ignore[attr-defined]
+            self._until_done.enter_context(self._timed_saves.installed())
         self.setup_precision_plugin()
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
-        log = partial(readings.log_whole, partial(type(self.model).log, self.model), self.roll)
+        log = partial(readings.log_whole, partial(type(self.model).log, self.model), self.roll, self.root_device)
         for owner in (self.model, *trainer.callbacks):  # type: ignore[attr-defined]
             owner.log = log
 
@@ -134,6 +154,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         if hasattr(self, "sharded"):
             self._uneven.__exit__(type(exception), exception, None)
             self.sharded.gate.abandon_step()
+            self.roll.reset()
         where = f"on rank {self.global_rank}, in {self._whereabouts()}"
         add_hint(exception, self.options, where, self.timeout.total_seconds())
 
@@ -154,9 +175,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             self.startup.end()  # every rank has its first batch
         elif self.roll.in_step:
             self.startup.meet()
-        together = self.roll.in_step and self.mesh.data.size() > 1
-        with failing_together(self.mesh.world, f"a batch in {self._whereabouts()}") if together else nullcontext():
-            require_same_batch(batch, self.mesh)
+        self.roll.note_batch(batch)
         if self._first_batch and self.trainer.training:
             self._first_batch = False
             loaders.warn_if_repeated(batch, self.mesh)
@@ -171,30 +190,58 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     def on_train_start(self) -> None:
         self._loop.resume_between_epochs()
 
-    def between_batches(self) -> None:
+    def between_batches(self) -> int:
+        """Settle, in one message, all that must be settled before a batch is read. Returns what to `act_on`."""
         facts = {"the operation": "starting a training batch", "the place": self._whereabouts(with_batch=True)}
         vote = 0 if self.gradients_pending else preemption.vote(self.trainer)
-        failed = self._background is not None and self._background.error is not None
-        decision = agree(self.mesh.world, facts, _SAME_LENGTH, _SAVE_FAILED if failed else vote)
+        if self._background is not None and self._background.error is not None:
+            vote = _SAVE_FAILED
+        mine = _Report(vote, self._random_checksum(), self._timed_saves.vote(), self._finds_gradient_hooks())
+        reports = self.roll.among_all(facts, _SAME_STEPS, mine)
+        self.roll.between_steps, self.step.is_announced = True, False
+        # Dropout over shards of unequal length moves the peers' streams apart, and the loader may draw from them.
+        self._even_out_random_stream([report.random_checksum for report in self.roll.of_peers(reports)])
+        self._timed_saves.are_asked = any(report.save_may_be_due for report in reports)
+        self._has_gradient_hooks = any(report.has_gradient_hooks for report in reports)
+        return max(report.vote for report in reports)
+
+    def act_on(self, decision: int) -> None:
+        """Stop, if any rank has voted to."""
         if decision == _SAVE_FAILED:
             self.wait_for_checkpoints()  # which raises
         elif decision:
             preemption.save_and_leave(self.trainer, decision)
 
+    def _finds_gradient_hooks(self) -> bool:
+        """Whether the user's code runs between backward and the gradients' norm, where it may use the model alone."""
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return (
+            not self.model.automatic_optimization
+            or not type(self.precision_plugin).__module__.startswith("lightning.")
+            or _overrides(self, ContextParallelStrategy, ("backward", "post_backward", "optimizer_step"))
+            or _overrides(self.model, LightningModule, _MODULE_HOOKS)
+            or any(_overrides(callback, Callback, _CALLBACK_HOOKS) for callback in callbacks)
+        )
+
     def on_train_end(self) -> None:
         self.startup.end()
         self._loop.note_final_position()
-        self.roll.before("going on with training")  # as a rank with more batches does
-        agree(self.mesh.world, {"the operation": "the end of training"}, _SAME_LENGTH)
+        self.roll.among_all({"the operation": "the end of training"}, _SAME_STEPS, None)
+        self.roll.between_steps = False
         self.end_background()
 
     def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.roll.before("starting a step")
+        self.roll.among_all({"the operation": "starting a step"}, _SAME_STEPS, None)  # which compares the batch too
+        self.roll.between_steps = False
         return self.sharded.gate.step(step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._take_token_count()
-        output = self._run_step(self.sharded.gate.without_writes, super().training_step, *args, **kwargs)
+        gate = self.sharded.gate
+        output = self._run_step(gate.without_writes, super().training_step, *args, **kwargs)
+        reads_norm = self.model.automatic_optimization and self._scaler is None
+        if reads_norm and (written := gate.take_written()) is not None:
+            self.step.writes.append(written)
         return dict(output.eager) if isinstance(output, ShardedOutput) else output  # Lightning takes its "loss"
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -209,12 +256,19 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             closure_loss = closure_loss * (tokens / self._token_unit)
         self.sharded.gate.before_backward(closure_loss)
         closure_loss = super().backward(closure_loss, optimizer, *args, **kwargs)
-        if self.mesh.data.size() > 1:
-            unused = tuple(name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None)
-            agree(
-                self.mesh.world, {"the operation": "backward", "the parameters without a gradient": unused}, _SAME_USE
-            )
+        self._all_tokens = self._after_backward()
+        self.step.is_announced = not self._has_gradient_hooks
         return closure_loss
+
+    def _after_backward(self) -> int:
+        """Check that all data ranks used the same parameters. Returns their labelled tokens in this step so far."""
+        if self.mesh.data.size() == 1:
+            return self._tokens
+        unused = tuple(name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None)
+        facts = {"the operation": "the end of backward", "the parameters without a gradient": unused}
+        counts = self.roll.among_all(facts, _SAME_USE, self._tokens, after_user_code=self._has_gradient_hooks)
+        self.roll.between_steps = self.model.automatic_optimization  # otherwise this is inside the step
+        return sum(counts[:: self.mesh.peers.size()])
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def weighted_closure() -> Any:
@@ -222,7 +276,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             loss, found = closure(), gradients.gradients_of(optimizer)
             if self.weight_loss_by_tokens and found:
                 gradients.scale(found, self._token_weight())
-            self._tokens = 0
+            self._tokens = self._all_tokens = 0
             if self._scaler is not None and (loss is not None or not self.model.automatic_optimization):
                 self._scaler.unscale_(optimizer)  # Lightning would leave that to a fused optimizer
                 self.step.note_backward()
@@ -249,8 +303,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         """Undoes Lightning's mean over accumulation and FSDP's over data ranks, and divides by all the tokens."""
         if not any(head.saw_labels for head in self.sharded.heads):
             raise ValueError("weight_loss_by_tokens needs the loss from model(..., labels=...).loss. Leave it off.")
-        total = sum(gather_objects(self._tokens, self.mesh.data))
-        return self.trainer.accumulate_grad_batches * self.mesh.data.size() * self._token_unit / max(total, 1)
+        means = self.trainer.accumulate_grad_batches * self.mesh.data.size()
+        return means * self._token_unit / max(self._all_tokens, 1)
 
     # Evaluation
 
@@ -283,7 +337,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         """Only for the batches: the hooks before and after them may swap weights, or save them."""
         self.roll.before("starting to evaluate")
         with self.sharded.gate.holding_everything():
-            self.roll.in_step = False
+            self.roll.in_step = self.roll.between_steps = False
             try:
                 yield
                 self.roll.before("the end of evaluation")
@@ -298,3 +352,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         stage = self.trainer.state.stage.value if self.trainer.state.stage else "set-up"
         place = f"{stage} at epoch {self.trainer.current_epoch}, step {self.trainer.global_step}"
         return f"{place}, batch {self._loop.batch_progress.current.ready}" if with_batch else place
+
+
+def _overrides(owner: object, base: type, hooks: Iterable[str]) -> bool:
+    """Whether its class, or an attribute of its own, replaces any of these methods of `base`."""
+    return any(getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook) for hook in hooks)

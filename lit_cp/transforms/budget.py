@@ -52,6 +52,26 @@ def plan(costs: Sequence[Cost], room: float, can_offload: bool) -> list[Keep]:
     return [LADDER[rung] for rung in rungs]
 
 
+class Demand(NamedTuple):
+    """What the ranks that hold a batch have told each other of a forward pass."""
+
+    own_rows: int
+    most_rows: int
+    least_room: float
+    ulysses_sizes: frozenset[int]
+
+
+class SharedRoom:
+    """This rank's room, and a place for what the ranks have told each other already, which spares a `Budget` asking."""
+
+    def __init__(self, read: Callable[[], float]) -> None:
+        self._read = read
+        self.demand: Demand | None = None  # of the pass that is starting; set on all its ranks, or on none
+
+    def __call__(self) -> float:
+        return self._read()
+
+
 class Budget:
     """Plans each pass through one stack of layers, alike on the ranks that hold the batch."""
 
@@ -72,14 +92,23 @@ class Budget:
     def enter(self, index: int, call: Call) -> bool:
         """Note that this layer is about to run. Returns whether the pass is so large that it needs tiles."""
         if index <= self._last:  # a new pass
-            sizes, rooms, ulysses = zip(*self._together((call.hidden.nbytes, self._read_room(), call.ulysses_size)))
-            self._size, self._room, self._first, self._plan = max(*sizes, 1), min(rooms), index, []
+            size, self._room, ulysses_sizes = self._on_all_ranks(call)
+            self._size, self._first, self._plan = max(size, 1), index, []
             widest = max(block.width for block in self._stack) / call.hidden.shape[-1]
             self._tight = _WIDTHS * widest * self._size > self._room
             octave = round(math.log2(self._size) * _SIZES_AN_OCTAVE)
-            self._case = (octave, self._tight, call.module.training, frozenset(ulysses))
+            self._case = (octave, self._tight, call.module.training, ulysses_sizes)
         self._last = index
         return self._tight
+
+    def _on_all_ranks(self, call: Call) -> tuple[int, float, frozenset[int]]:
+        """The bytes of the largest input to this layer, the least room, and the Ulysses sizes."""
+        room = self._read_room
+        if isinstance(room, SharedRoom) and (demand := room.demand) is not None:
+            room.demand = None  # a later stack has less room, and asks anew
+            return call.hidden.nbytes * demand.most_rows // demand.own_rows, demand.least_room, demand.ulysses_sizes
+        sizes, rooms, ulysses_sizes = zip(*self._together((call.hidden.nbytes, room(), call.ulysses_size)))
+        return max(sizes), min(rooms), frozenset(ulysses_sizes)
 
     def keep(self, index: int, call: Call, run: Callable[..., Any]) -> Keep:
         """What this layer keeps. `run` runs it, as it will be run."""

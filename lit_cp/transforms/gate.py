@@ -12,6 +12,7 @@ from torch.distributed.fsdp import (
     FSDPModule,
     register_fsdp_forward_method,
 )
+from torch.distributed.tensor import DTensor
 from torch.utils.module_tracker import ModuleTracker
 
 from lit_cp import private
@@ -20,6 +21,11 @@ from lit_cp.transforms.modules import wrap_forward
 from lit_cp.transforms.outputs import ShardedOutput
 
 T = TypeVar("T")
+
+LOST_WRITE = (
+    "training_step changed a weight in place. Inside a step, weights outside the model's layers are "
+    "temporary gathered copies, so the change would be lost. Make it in on_train_batch_end."
+)
 
 
 class Gate:
@@ -37,6 +43,11 @@ class Gate:
         self._open = self._holding = False
         self._written: Tensor | None = None  # by the last training step
         self.announce: Callable[[str, bool], None] = lambda use, by_peers: None  # to the other ranks, ahead of a use
+        # Announces a use, if it is given one, compares a model's inputs between peers, and returns each one's value.
+        self.compare: Callable[[str | None, dict[str, str], Any], list[Any]] = lambda use, inputs, value: [value]
+        # Modules whose forward calls `before_pass` ahead of any collective, so that one message can do for both.
+        self.announced_by_pass: set[nn.Module] = set()
+        self._unannounced: str | None = None
         self._in_use = self._is_traced = False
 
     def __call__(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -45,11 +56,33 @@ class Gate:
             return self.step(fn, *args, **kwargs)
         return self._use("reading a sharded model's output", self._open, self.step, fn, *args, **kwargs)
 
-    def _call(self, use: str, has_units: bool, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def _call(self, module: nn.Module, has_units: bool, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Inside a step, a part with no unit of its own needs no other rank."""
         if self._is_inner():
             return self.step(forward, *args, **kwargs)
-        return self._use(use if has_units or not self._open else None, False, self.step, forward, *args, **kwargs)
+        use = f"a call of {type(module).__name__}" if has_units or not self._open else None
+        if not (self._open and self._is_gathered() and module in self.announced_by_pass):
+            return self._use(use, False, self.step, forward, *args, **kwargs)
+        self._unannounced = use
+        try:
+            return self._use(None, False, self.step, forward, *args, **kwargs)
+        finally:
+            self._unannounced = None
+
+    def _is_gathered(self) -> bool:
+        """Whether the root's parameters are at hand. If not, the call starts with a collective."""
+        return not any(getattr(*key) is shard for key, shard in self._own_shards.items())
+
+    def before_pass(self, inputs: dict[str, str], value: T) -> list[T]:
+        """Ahead of a sharded forward pass: compare its inputs between peers, and return each one's `value`."""
+        use, self._unannounced = self._unannounced, None
+        return self.compare(use, inputs, value)
+
+    def announce_now(self) -> None:
+        """For a call that turns out not to come to `before_pass`."""
+        use, self._unannounced = self._unannounced, None
+        if use is not None:
+            self.announce(use, False)
 
     def _generate(self, generate: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if self._is_inner():
@@ -107,9 +140,10 @@ class Gate:
         register_fsdp_forward_method(root, "lit_cp_run")
         self.root, users = root, list(dict.fromkeys(_users_of_the_root(root)))
         self._sharded = {(user, name): p for user in users for name, p in user.named_parameters(recurse=False)}
+        self._own_shards = {key: p for key, p in self._sharded.items() if isinstance(p, DTensor)}
         for user in users:
             has_units = any(isinstance(part, FSDPModule) for part in user.modules() if part is not root)
-            wrap_forward(user, partial(self._call, f"a call of {type(user).__name__}", has_units))
+            wrap_forward(user, partial(self._call, user, has_units))
             if (generate := vars(user).get("generate")) is not None and has_units:
                 vars(user)["generate"] = wraps(generate)(partial(self._generate, generate))
             user.zero_grad = partial(self._zero_grad, user)  # type: ignore[method-assign]
@@ -131,22 +165,24 @@ class Gate:
         """Call `fn` inside the open gate, and refuse a write to a gathered copy, which would be lost.
 
         The refusal comes with the next update or call, since reading the answer at once would wait for the device.
+        A caller that will read from the device anyway can `take_written`, and refuse it then.
         """
         self._refuse_writes()
         copies = {key: getattr(*key) for key, shard in self._sharded.items() if getattr(*key) is not shard}
         before, updates = _sample(copies.values()), self.updates
         result = fn(*args, **kwargs)
         still_gathered = updates == self.updates and all(getattr(*key) is copy for key, copy in copies.items())
-        self._written = (before != _sample(copies.values())).any() if still_gathered else None
+        self._written = (before != _sample(copies.values())).any() if copies and still_gathered else None
         return result
 
-    def _refuse_writes(self) -> None:
+    def take_written(self) -> Tensor | None:
+        """Whether the last training step wrote to a gathered copy, still on the device. None if it cannot have."""
         written, self._written = self._written, None
-        if written:
-            raise ValueError(
-                "training_step changed a weight in place. Inside a step, weights outside the model's layers are "
-                "temporary gathered copies, so the change would be lost. Make it in on_train_batch_end."
-            )
+        return written
+
+    def _refuse_writes(self) -> None:
+        if self.take_written():
+            raise ValueError(LOST_WRITE)
 
     def _leave_forward(self) -> None:
         for unit in self._units():

@@ -158,7 +158,7 @@ def test_lora_on_stacked_experts_passes_the_check_every_time():
 
 
 def host_work_in_a_step(layers):
-    """The agreements, and the reads of the labels that come after the backbone."""
+    """The mixers' own agreements in two passes, and the reads of the labels that come after the backbone."""
     module = Module(partial(tiny, num_hidden_layers=layers))
     trainer({"activation_checkpointing": True}, max_steps=1).fit(module, DataLoader(samples(), 2))
     batch, events = next(iter(DataLoader(samples(), 2))), []
@@ -169,13 +169,16 @@ def host_work_in_a_step(layers):
             return self.as_subclass(torch.Tensor)
 
     module.model.model.norm.register_forward_hook(lambda *_: events.append("backbone"))
-    with mock.patch.object(group, "agree", wraps=group.agree) as agree:
-        module.loss(batch | {"labels": batch["labels"].as_subclass(Watched)}).backward()
-    return agree.call_count, events
+    counts = []
+    for _ in range(2):
+        with mock.patch.object(group, "agree", wraps=group.agree) as agree, torch.autocast("cpu"):  # a new setting
+            module.loss(batch | {"labels": batch["labels"].as_subclass(Watched)}).backward()
+        counts.append(agree.call_count)
+    return counts, events
 
 
-def test_ranks_agree_once_a_pass_whatever_the_depth_and_read_the_labels_before_the_backbone():
-    assert ranks.run(2, host_work_in_a_step, 5) == [(2, ["read", "backbone"])] * 2
+def test_ranks_agree_once_on_new_settings_whatever_the_depth_and_read_the_labels_before_the_backbone():
+    assert ranks.run(2, host_work_in_a_step, 5) == [([2, 0], ["read", "backbone"] * 2)] * 2
 
 
 def check_bad_labels():

@@ -8,13 +8,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from lit_cp.strategy import loaders, preemption, private
 from lit_cp.strategy.checkpoints import connector, resume
 
 SIGNATURES = {
     private.all_gather: "tensor group sync_grads",
-    private.all_reduce: "result group reduce_op",
+    private.convert_tensors_to_scalars: "data",
+    _LoggerConnector.log_metrics: "self metrics step",
+    _ResultCollection.metrics: "self on_step",
+    _ResultCollection._forked_name: "self result_metric on_step",
     private.collect_rng_states: "include_cuda",
     private.set_rng_states: "rng_state_dict",
     private.update_properties: "root device dtype",
@@ -64,13 +69,14 @@ def test_what_is_read_or_set_exists():
         (run._signal_connector, "register_signal_handlers"),
         (run._checkpoint_connector, "_loaded_checkpoint"),
         (run.fit_loop, f"{restart} _combined_loader _combined_loader_states_to_load _data_fetcher"),
-        (run.fit_loop.epoch_loop, f"{restart} _batches_that_stepped _skip_next_val"),
+        (run.fit_loop.epoch_loop, f"{restart} _batches_that_stepped _results _skip_next_val"),
         (run.fit_loop.epoch_loop.val_loop, restart),
         (run.validate_loop, "_on_evaluation_epoch_start _on_evaluation_epoch_end"),
         (run.predict_loop, "_on_predict_epoch_start _on_predict_epoch_end"),
         (run._accelerator_connector, "_precision_flag"),
         (L.Fabric(accelerator="cpu")._connector, "_precision_input"),
-        (run.checkpoint_callback, "_last_global_step_saved"),
+        (run.checkpoint_callback, "_last_global_step_saved _last_time_checked _train_time_interval"),
+        (run._logger_connector, "_logged_metrics"),
         (private.DataFetcher(), "done fetched length"),
         (private.SubprocessScriptLauncher(None, 1, 1), "procs"),
         (private.trainer_module, "_verify_strategy_supports_compile"),

@@ -3,7 +3,7 @@
 Inputs are split on the way in, and outputs are gathered when they are read. That alone makes any head exact.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,17 +19,20 @@ from transformers.utils import ModelOutput
 from lit_cp.comm.rows import RowGroup
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.kernels.rows import download
 from lit_cp.models.hf import inputs as model_inputs
 from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, use_attention
 from lit_cp.models.hf.balance import LocalLogits
 from lit_cp.models.hf.describe import towers_in
 from lit_cp.models.hf.errors import CacheError, UnshardableCallError, UnsupportedModelError
 from lit_cp.models.hf.masks import Rule
-from lit_cp.models.hf.packing import Packing
+from lit_cp.models.hf.packing import READ, Packing
+from lit_cp.models.hf.passes import Passes
 from lit_cp.models.hf.private import attention_of, set_attention
 from lit_cp.models.hf.towers import METHODS, Towers
 from lit_cp.private import child_table, tree_leaves
 from lit_cp.transforms.anatomy import Anatomy
+from lit_cp.transforms.budget import SharedRoom
 from lit_cp.transforms.gate import Gate
 from lit_cp.transforms.modules import by_name, holding, wrap_forward
 from lit_cp.transforms.outputs import ShardedOutput
@@ -44,6 +47,8 @@ class Crossing:
     whole: bool = False  # the head is to be given every token
     sums_routers: bool = False  # its auxiliary loss takes this rank's router logits
     given: Mapping[str, Any] = field(default_factory=dict)  # the head's own inputs
+    labels: Sequence[Tensor] = ()  # for the backbone to read together with its inputs, before it runs
+    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # what it has read
     packing: Packing = field(init=False)
     local: ModelOutput = field(init=False)  # the backbone's output for this rank's tokens
     lazy: dict[str, Callable[[], Any]] = field(init=False)
@@ -57,7 +62,8 @@ class Boundary:
     """Installs the wrapper on the model's backbones.
 
     The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
-    `run_backbone` calls a function under this shard's own random stream. `check_batch` is shown the whole inputs.
+    `run_backbone` calls a function under this shard's own random stream.
+    `passes` compares each forward pass with the peers', and tells `room` what they have said of their memory.
     `with_data_ranks` gives the value of each data rank that runs the model in step with this one.
     `shares` are the tensor ranks, if they share the tokens.
     """
@@ -68,7 +74,8 @@ class Boundary:
         group: ContextParallelGroup,
         gate: Gate,
         run_backbone: Callable[..., Any] = lambda fn, **inputs: fn(**inputs),
-        check_batch: Callable[[Any], None] = lambda inputs: None,
+        passes: Passes | None = None,
+        room: SharedRoom | None = None,
         attend: Callable[..., Tensor] = attention,
         with_data_ranks: Callable[[Any], list[Any]] = lambda value: [value],
         warn: Callable[[str], None] = lambda message: None,
@@ -78,7 +85,8 @@ class Boundary:
             raise UnsupportedModelError("it has no backbone apart from its head")
         self.model: PreTrainedModel = anatomy.model
         self.group, self.gate, self._anatomy = group, gate, anatomy
-        self._run_backbone, self._check_batch, self._attend = run_backbone, check_batch, attend
+        self._run_backbone, self._attend = run_backbone, attend
+        self._passes, self._room = passes or Passes(gate, peers=1), room
         self._with_data_ranks, self._shares = with_data_ranks, shares
         self._flash_rules = "flash" in str(attention_of(self.model.config))
         self._numbering = model_inputs.numbering_of(self.model)
@@ -95,6 +103,13 @@ class Boundary:
             wrap_forward(backbone, torch.compiler.disable(partial(self._backbone, backbone, backbone in owners)))
         if self._towers is not None:
             self._towers.watch(lambda: self.is_sharded)
+
+    @property
+    def starts_with_pass(self) -> bool:
+        """Whether a call of the model, or of a backbone, reaches `Gate.before_pass` ahead of any collective."""
+        inside = set(self._anatomy.boundary[0].modules())
+        is_plain = self._towers is None and not self._anatomy.tower and self.is_lazy
+        return is_plain and all(block.module in inside for block in self._anatomy.blocks)
 
     def allow_whole_calls(self) -> None:
         """Goes around all other wrappers of the model."""
@@ -126,6 +141,7 @@ class Boundary:
 
     @contextmanager
     def _whole(self) -> Iterator[None]:
+        self.gate.announce_now()
         before, self.is_sharded = self.is_sharded, False
         for config, implementation in self._own_attention:
             set_attention(config, implementation or "eager")
@@ -168,11 +184,37 @@ class Boundary:
         if head is not None and self._anatomy.is_hybrid:
             inputs = model_inputs.with_documents(inputs, head.given)
         rules = model_inputs.take_rules(inputs)
-        self._check_batch({name: inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids")})
-        config = self.model.config.get_text_config()
-        packing = Packing(
-            inputs, config, self.group, self._flash_rules, self._numbering, self._anatomy.causal, self._shares
-        )
+        readable = self._read(inputs, head)
+        device = next(x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None).device
+        config, causal = self.model.config.get_text_config(), self._anatomy.causal
+        try:
+            packing = Packing(
+                readable, device, config, self.group, self._flash_rules, self._numbering, causal, self._shares
+            )
+        except Exception:
+            self._passes.compare_inputs(readable)
+            raise
+        with self._passes.running(self._anatomy, readable, packing, self._room):
+            local = self._run(module, forward, inputs, packing, rules)
+        return self._outputs(module, local, packing, head)
+
+    @staticmethod
+    def _read(inputs: dict[str, Any], head: Crossing | None) -> dict[str, Any]:
+        """The inputs, with those that the host needs copied to it, in one transfer with the head's labels.
+
+        The batch was on the host a moment ago, but the step may have changed it since, in ways that leave no trace.
+        """
+        wanted = {name: x for name in READ if isinstance(x := inputs.get(name), Tensor) and x.ndim <= 3}
+        tensors = [*wanted.values(), *(() if head is None else head.labels)]
+        on_host = dict(zip(tensors, download(tensors)))
+        if head is not None:
+            head.on_host = on_host
+        return inputs | {name: on_host[x] for name, x in wanted.items()}
+
+    def _run(
+        self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], packing: Packing, rules: object
+    ) -> ModelOutput:
+        """The backbone's output for this rank's tokens."""
         local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
         if self._towers is not None and self._towers.ties and "inputs_embeds" in local_inputs:
             embeddings = local_inputs["inputs_embeds"]
@@ -191,12 +233,14 @@ class Boundary:
             if pooler is not None:
                 module.pooler = None
                 stack.callback(setattr, module, "pooler", pooler)
-            local = self._run_backbone(forward, **local_inputs)
+            return self._run_backbone(forward, **local_inputs)
 
+    def _outputs(self, module: Any, local: ModelOutput, packing: Packing, head: Crossing | None) -> Any:
+        """The whole batch's output, which is gathered when it is read."""
         lazy: dict[str, Callable[[], Any]] = {
             name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()
         }
-        if pooler is not None:
+        if child_table(module).get("pooler") is not None:
             lazy["pooler_output"] = self.later(lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True)
         if head is not None:
             head.packing, head.local, head.lazy = packing, local, lazy

@@ -6,7 +6,7 @@ backbone that merely returns the tile, so that adapters and the like apply witho
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,6 @@ class _Pass(Crossing):
 
     forward: Callable[..., Any]
     adapters: object = None  # which were active on the head
-    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # the labels, read before the backbone ran
 
 
 class ShardedHead:
@@ -62,16 +61,15 @@ class ShardedHead:
         inputs = by_name(forward, args, kwargs)
         keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
         takes_tiles = self._head.takes_tiles and self._boundary.is_lazy and self._model.loss_function == self._loss
-        labels = (inputs.get(name) for name in ("labels", "shift_labels"))
-        on_host = {x: x.cpu() for x in labels if isinstance(x, Tensor)}
+        labels = [x for name in ("labels", "shift_labels") if isinstance(x := inputs.get(name), Tensor)]
         whole = keeps_some or not takes_tiles
-        call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), on_host=on_host)
+        call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
         if call.whole:
             with holding(CROSSING, call):
                 output = forward(*args, **kwargs)
             loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
             if inputs.get("labels") is not None and loss is not None and not keeps_some:
-                self._count(call.packing.labelled(self._targets(on_host[inputs["labels"]]))[2], loss)
+                self._count(call.packing.labelled(self._targets(call.on_host[inputs["labels"]]))[2], loss)
             return output
 
         wants_dict, call.sums_routers = self._boundary.wants_dict(inputs), self._sums_routers

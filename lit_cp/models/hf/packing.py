@@ -21,11 +21,14 @@ from lit_cp.transforms.outputs import IGNORED
 CONSUMED = {"attention_mask", "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
 CONSUMED |= {"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "logits_to_keep"}
 
+# Inputs that the host reads. One transfer of them all is the only point at which a forward pass waits for the device.
+READ = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q")
+
 Numbering = Callable[[Tensor | None, Tensor], Tensor]  # a family's default positions, from input_ids and the mask
 
 
 class Packing:
-    """One forward pass's batch. Building it is the only point at which that pass waits for the device.
+    """One forward pass's batch, from inputs of which those in `READ` are on the host. `device` is the model's.
 
     A decoder's padding is dropped, but for the slot before a left-padded row's first token: with the usual labels one
     device trains it to predict that token. It stays as a "blind" document whose attention output is zero, as under
@@ -41,6 +44,7 @@ class Packing:
     def __init__(
         self,
         inputs: dict[str, Any],
+        device: torch.device,
         config: Any,
         group: ContextParallelGroup,
         flash_rules: bool,
@@ -49,7 +53,7 @@ class Packing:
         shares: RowGroup | None = None,
     ) -> None:
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
-        self.shape, self.device = tuple(tokens.shape[:2]), tokens.device
+        self.shape, self.device = tuple(tokens.shape[:2]), device
         mask = self._on_host(inputs.get("attention_mask"), "attention_mask")
         real = torch.ones(self.shape, dtype=torch.bool) if mask is None else mask.bool()
         if not real.any():
@@ -114,7 +118,7 @@ class Packing:
         mask = mask if self._keys is None else mask.with_keys(self._keys)
         if blocks and rule.window is not None:
             return self.layout.masked(mask.reaching(rule.window, rule.window_cuts_blocks)), None
-        return self.layout.masked(mask), rule.window
+        return self.layout.masked(mask, is_implied=rule.blocks is None), rule.window  # ranks have not compared blocks
 
     def _blocks(self, numbers: Tensor) -> list[tuple[int, int]]:
         numbers = numbers.cpu().expand(self.shape)

@@ -66,11 +66,11 @@ class ResumableEpochLoop(private.TrainingEpochLoop):
         self._loaders_before_fetch = None
 
     def advance(self, data_fetcher: Any) -> None:
-        self.strategy.share_random_stream()  # dropout over shards of unequal length moves the peers' streams apart
+        decision = self.strategy.between_batches()
         self._owed = "nothing"
         if not self.strategy.gradients_pending:
             self._last_step = self._position()
-        self.strategy.between_batches()
+        self.strategy.act_on(decision)  # it may save, and so follows the position
         if data_fetcher.length is None:
             self._loaders_before_fetch = self._loader_states()
         self._owed = "validation"

@@ -1,0 +1,107 @@
+"""The one message that peers exchange before a sharded forward pass, in place of several during it.
+
+It compares the model's inputs, and carries each rank's rows and free memory for automatic checkpointing. It also
+settles whether attention, the convolutions and the scans must compare their layout and options. They need not if all
+ranks have the same layout and settings, and have been through a pass with those settings before. Every rank draws that
+conclusion from the same reports, so either all of them leave an agreement out, or none.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_cp.comm.agreement import checksum
+from lit_cp.context.records import Implied
+from lit_cp.models.batches import Fingerprint, fingerprint
+from lit_cp.models.hf.packing import READ, Packing
+from lit_cp.transforms.anatomy import Anatomy
+from lit_cp.transforms.budget import Demand, SharedRoom
+from lit_cp.transforms.gate import Gate
+
+_PLAIN = (bool, int, float, type(None))
+
+
+class _Report(NamedTuple):
+    rows: int
+    room: float
+    ulysses_size: int
+    layout: bytes  # a checksum, as are the settings
+    settings: bytes
+    knows_settings: bool
+    awaits_backward: bool  # of an earlier pass
+
+
+class Passes:
+    """The forward passes of a module's sharded models, on one of `peers` ranks that hold each batch."""
+
+    def __init__(self, gate: Gate, peers: int) -> None:
+        self._gate, self._peers = gate, peers
+        self._known_settings: deque[bytes] = deque(maxlen=32)
+        self._latest: Implied | None = None  # of the last pass that had gradients
+
+    def compare_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """For inputs that this rank could not pack. If they differ from its peers', that is the better error."""
+        self._gate.before_pass(self._fingerprint(inputs), None)
+
+    @contextmanager
+    def running(
+        self, anatomy: Anatomy, inputs: Mapping[str, Any], packing: Packing, room: SharedRoom | None
+    ) -> Iterator[None]:
+        """Around the backbone. `inputs` are the whole batch's, with those that are compared on the host."""
+        settings, has_grad = checksum(_settings(anatomy, inputs, packing)), torch.is_grad_enabled()
+        mine = _Report(
+            rows=packing.rows,
+            room=room() if room is not None and has_grad else 0.0,
+            ulysses_size=packing.layout.ulysses_size,
+            layout=checksum(packing.layout.facts("a forward pass")),
+            settings=settings,
+            knows_settings=settings in self._known_settings,
+            awaits_backward=self._latest is not None and not self._latest.backward_has_run,
+        )
+        reports = self._gate.before_pass(self._fingerprint(inputs), mine)
+        if None in reports:
+            raise ValueError("Another rank could not read the model's inputs. Its own output gives the cause.")
+        self._note_implied(reports, packing.layout.implied, has_grad)
+        if room is not None:
+            rows, rooms, ulysses_sizes, *_ = zip(*reports)
+            room.demand = Demand(packing.rows, max(rows), min(rooms), frozenset(ulysses_sizes))
+        try:
+            yield
+        finally:
+            if room is not None:
+                room.demand = None
+        if not mine.knows_settings:
+            self._known_settings.append(settings)
+
+    def _note_implied(self, reports: list[_Report], implied: Implied, has_grad: bool) -> None:
+        are_alike = len({(report.layout, report.settings) for report in reports}) == 1
+        implied.forward = implied.backward = are_alike and all(report.knows_settings for report in reports)
+        if not has_grad:
+            return
+        if any(report.awaits_backward for report in reports):  # ranks could now run backward through different passes
+            implied.backward = False
+            if self._latest is not None:
+                self._latest.backward = False
+        self._latest = implied
+
+    def _fingerprint(self, inputs: Mapping[str, Any]) -> Fingerprint:
+        return fingerprint({name: inputs.get(name) for name in READ}, "inputs") if self._peers > 1 else {}
+
+
+def _settings(anatomy: Anatomy, inputs: Mapping[str, Any], packing: Packing) -> list[object]:
+    """All that decides, beside the layout and the weights' shapes, which options the mixers will pass."""
+    device, embeddings = packing.device.type, inputs.get("inputs_embeds")
+    holders = (anatomy.model.config.get_text_config(), *(mixer.module for mixer in anatomy.mixers))
+    return [
+        type(anatomy.model).__name__,
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        None if embeddings is None else embeddings.dtype,
+        sorted(name for name, x in inputs.items() if isinstance(x, Tensor)),
+        getattr(holders[0], "layer_types", None),
+        [[value for value in vars(holder).values() if type(value) in _PLAIN] for holder in holders],
+    ]
