@@ -164,6 +164,24 @@ def remove_forward_hooks(unit: Any) -> None:
     state._post_forward_hook_handle.remove()
 
 
+def idle_after_backward(unit: Any) -> None:
+    """Have the unit count as idle once it has reduced its gradients, not only when the whole backward pass ends.
+
+    Until then FSDP takes any call of the unit for a recomputation, and sets no hooks on it. But a reentrant checkpoint
+    differentiates what it recomputes: if two of those call a unit, FSDP would lose the gradients of one.
+    """
+    state = unit._get_fsdp_state()
+
+    def then_idle(post_backward: Callable[..., None], *args: Any) -> None:
+        post_backward(*args)
+        state._training_state = type(state._training_state).IDLE
+
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has one at most
+    for group in groups:
+        if group is not None and "post_backward" not in vars(group):
+            group.post_backward = partial(then_idle, group.post_backward)
+
+
 def leave_forward(unit: Any) -> None:
     """After an error FSDP takes itself to be inside that pass for ever, and neither reshards nor reduces."""
     state = unit._get_fsdp_state()

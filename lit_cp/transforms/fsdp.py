@@ -61,6 +61,9 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
     if not isinstance(module, FSDPModule):
         shard(module, reshard_after_forward=False)
+    for part in module.modules():
+        if isinstance(part, FSDPModule):
+            private.idle_after_backward(part)
 
 
 def _gather_with(layer: nn.Module, unit: Any) -> None:
