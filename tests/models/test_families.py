@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lit_cp
@@ -37,15 +38,22 @@ FAMILIES = {
 }
 
 
+def tensor_size(family):
+    """transformers 5.17 has no tp_plan for gpt-oss, and tensor parallelism is then refused."""
+    return 1 if family == "gpt_oss" and not transformers.GptOssConfig.base_model_tp_plan else 2
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_under_context_and_tensor_parallelism(family):
     make = module_of(family, **FAMILIES[family])
-    assert_trains_like_one_process(4, make, samples(form="left"), tensor_parallel_size=2, tile_size=9)
+    assert_trains_like_one_process(4, make, samples(form="left"), tensor_parallel_size=tensor_size(family), tile_size=9)
 
 
 @pytest.mark.parametrize("form", ["right", "left", "packed"])
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
 def test_learnt_positions(family, form):
+    if (family, form) == ("opt", "packed") and transformers.__version__.startswith("5.17."):
+        pytest.skip("in transformers 5.17 the oracle, OPT on one device, lets packed documents see each other")
     changes = (
         {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} if family == "gpt2" else {"dropout": 0, "ffn_dim": 48}
     )
@@ -73,6 +81,26 @@ class TwoForwards(Module):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_transformers_gradient_checkpointing_with_two_forwards(reentrant):
     assert_trains_like_one_process(2, partial(TwoForwards, partial(checkpointed, reentrant)), samples(form="packed"))
+
+
+def checkpointed_from_outside(reentrant):
+    """Around each layer's hooks, FSDP's among them, as a user's own loop over blocks does, and transformers 5.17."""
+    model = tiny("mistral", sliding_window=7)
+
+    class Layer(type(model.model.layers[0])):
+        def __call__(self, *args, **kwargs):
+            call = partial(super().__call__, **kwargs)
+            return checkpoint(call, *args, use_reentrant=reentrant) if self.training else call(*args)
+
+    for layer in model.model.layers:
+        layer.__class__ = Layer
+    return model
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_around_the_layers_calls_keep_the_gradients_of_two_forwards(reentrant):
+    make = partial(TwoForwards, partial(checkpointed_from_outside, reentrant))
+    assert_trains_like_one_process(2, make, samples(form="packed"))
 
 
 class OtherWaysToRead(Module):

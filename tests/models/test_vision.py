@@ -54,12 +54,13 @@ def assert_like_one_process(family, size, make=None, **strategy):
 
 
 RECOMPUTING = {"activation_checkpointing": True, "check_model": False}
+TENSOR_SIZE = 2 if transformers.Qwen3VLTextConfig.base_model_tp_plan else 1  # transformers 5.17 has no plan for it
 
 
 @pytest.mark.parametrize(
     ("family", "size", "strategy"),
     [
-        ("qwen3_vl", 4, RECOMPUTING | {"tensor_parallel_size": 2}),
+        ("qwen3_vl", 4, RECOMPUTING | {"tensor_parallel_size": TENSOR_SIZE}),
         ("gemma4", 2, {}),
         ("gemma3", 3, RECOMPUTING),
         slow("qwen3_5", 2, {}),

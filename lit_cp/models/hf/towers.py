@@ -133,10 +133,11 @@ class Towers:
         mine = items.share(self._group.rank, self._group.size)
         own = self._run_own(partial(self._call, name), **items.inputs_of(mine))
         gather = partial(self._gathered, bool(mine), items.groups)
-        features = {"pooler_output": gather(own.pooler_output)}
+        features = type(own)()  # filled afterwards: Gemma 4's class in transformers 5.17 declares no pooler_output
+        features["pooler_output"] = gather(own.pooler_output)
         if own.get("deepstack_features") is not None:
             features["deepstack_features"] = [gather(level) for level in own.deepstack_features]
-        return type(own)(**features)
+        return features
 
     def _call(self, name: str, /, **inputs: Any) -> Any:
         self._in_forward = False  # one of these methods may call another
