@@ -24,6 +24,7 @@ class Event(NamedTuple):
 # Each is given an event's kind, the event and its amount. The open measurements are here.
 listeners: list[Callable[[str, Event, int], None]] = []
 faults: Counter[Event] = Counter()
+_lines_of_frees: dict[str, str] = {}
 
 
 def record(kind: str, what: str, amount: int = 1) -> None:
@@ -33,16 +34,21 @@ def record(kind: str, what: str, amount: int = 1) -> None:
             listener(kind, event, amount)
 
 
-def on_native_event(kind: bytes, what: bytes) -> None:
-    """Take a host sync or a fault from the C++ library.
+def on_native_event(raw_kind: bytes, raw_what: bytes) -> None:
+    """Take a host sync or a fault from the C++ library."""
+    kind, what = raw_kind.decode(), raw_what.decode()
+    if kind == "sync":
+        record("sync", what)
+    elif kind == "free in use":  # a fault only if the memory is used again too soon
+        _lines_of_frees[what] = calling_line()
+    elif kind == "early free":
+        _fail(Event(f"early free, seen at {calling_line()}: {what}", _lines_of_frees[what]))
+    else:
+        _fail(Event(f"{kind}: {what}", calling_line()))
 
-    A fault is printed at once and fails the run at its end. An exception could be swallowed, and a destructor could
-    not raise one.
-    """
-    if kind == b"sync":
-        record("sync", what.decode())
-        return
-    fault = Event(f"{kind.decode()}: {what.decode()}", calling_line())
+
+def _fail(fault: Event) -> None:
+    """Print the fault at once. It fails the run at its end, since the program might swallow an exception."""
     if fault not in faults:
         sys.stderr.write(f"simulate-gpu: rank {os.environ['RANK']}: {fault}\n")
     faults[fault] += 1

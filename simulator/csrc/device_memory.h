@@ -1,4 +1,9 @@
 // Device memory: host memory that is counted, and that remembers which streams have used it.
+//
+// torch's allocator hands a freed block straight to the next allocation on the block's own stream, its home. So it is a
+// fault to free a block that another stream may still use, unless that stream was named to `record_stream`, or is
+// waited for before the memory is used again. FSDP relies on the latter for its gradients. Any later allocation on the
+// home stream is taken to get the freed memory, whatever its size.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -6,6 +11,7 @@
 
 #include <bitset>
 #include <cstring>
+#include <map>
 
 #include "streams.h"
 
@@ -20,34 +26,62 @@ struct Access {
 struct Block {
   void* data;
   size_t bytes;
-  int home_stream;                 // torch's allocator hands a freed block straight to new work on this stream
+  int home_stream;
   c10::Storage adopted;            // owns `data` if a CPU kernel allocated it
+  std::vector<Launch> inherited;   // launches that may still use this memory for its previous owner
   std::bitset<kStreams> recorded;  // the streams named to `record_stream`
   std::vector<Access> accesses;    // those that a later access could still race with
 };
 
-// A stream that may still use the block when its home stream reuses it, or -1.
-inline int unfinished_user(const Block& block) {
-  for (const Access& access : block.accesses) {
-    const bool is_finished =
-        access.launch.precedes(stream_clocks[block.home_stream]) || access.launch.precedes(host_clock);
-    if (!is_finished && !block.recorded[access.launch.stream]) return access.launch.stream;
-  }
-  return -1;
+// For each home stream: the last launch of each other stream that used memory which has since been freed.
+inline auto* users_of_freed_memory = new std::map<int, Launch>[kStreams];
+
+inline bool is_finished_for(int stream, const Launch& launch) {
+  return launch.precedes(stream_clocks[stream]) || launch.precedes(host_clock);
+}
+
+inline std::string describe_free(int home_stream, int user) {
+  return c10::str("memory of stream ", home_stream, " is freed while stream ", user, " uses it");
 }
 
 inline void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
-  int user;
+  std::vector<int> users;
   {
     Lock lock(mutex);
     state.device_bytes -= block->bytes;
-    user = unfinished_user(*block);
+    for (const auto& [extent, launch, writes] : block->accesses) {
+      if (block->recorded[launch.stream] || is_finished_for(block->home_stream, launch)) continue;
+      Launch& last = users_of_freed_memory[block->home_stream][launch.stream];
+      if (launch.number <= last.number) continue;
+      last = launch;
+      users.push_back(launch.stream);
+    }
   }
-  if (user >= 0) {
-    report("early free", c10::str("memory of stream ", block->home_stream, " is freed while stream ", user, " uses it"));
-  }
+  for (int user : users) report("free in use", describe_free(block->home_stream, user));  // Python keeps the line
   if (!block->adopted) c10::free_cpu(block->data);
+}
+
+// The launches that may still use the memory which the current stream is given next.
+inline std::vector<Launch> inherited_launches() {
+  auto& users = users_of_freed_memory[current_stream];
+  std::erase_if(users, [](const auto& entry) { return is_finished_for(current_stream, entry.second); });
+  std::vector<Launch> launches;
+  for (const auto& [stream, launch] : users) launches.push_back(launch);
+  return launches;
+}
+
+// At a block's first use, reports an early free if its previous owner's work may not have finished.
+inline void check_reuse(Block& block) {
+  std::vector<int> users;
+  {
+    Lock lock(mutex);
+    for (const Launch& launch : std::exchange(block.inherited, {})) {
+      if (is_finished_for(current_stream, launch)) continue;
+      if (users_of_freed_memory[block.home_stream].erase(launch.stream)) users.push_back(launch.stream);  // only once
+    }
+  }
+  for (int user : users) report("early free", describe_free(block.home_stream, user));
 }
 
 // Allocates a block on the current device and stream, or makes one of the host storage `adopted`.
@@ -66,7 +100,8 @@ inline c10::DataPtr allocate_block(size_t bytes, c10::Storage adopted = {}) {
   state.device_bytes += bytes;
   state.peak_device_bytes = std::max(state.peak_device_bytes, state.device_bytes);
   state.recent_peak_device_bytes = std::max(state.recent_peak_device_bytes, state.device_bytes);
-  return {data, new Block{data, bytes, current_stream, std::move(adopted)}, free_block, cuda_device()};
+  auto* block = new Block{data, bytes, current_stream, std::move(adopted), inherited_launches()};
+  return {data, block, free_block, cuda_device()};
 }
 
 inline Block* block_of(const c10::DataPtr& pointer) {
@@ -77,6 +112,7 @@ inline Block* block_of(const c10::DataPtr& pointer) {
 inline void note_access(const at::Tensor& tensor, bool writes, const std::string& operation) {
   Block* block = block_of(tensor.storage().data_ptr());
   if (!block || !tensor.numel()) return;
+  check_reuse(*block);
   const Extent extent = Extent::of(tensor);
   int rival = -1;
   {

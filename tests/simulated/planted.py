@@ -44,6 +44,21 @@ def early_free(ordered):
     if ordered:
         x.record_stream(side)
     del x  # fault: early_free
+    torch.zeros(4, device="cuda")
+
+
+def reuse_before_wait(ordered):
+    """Ordered, this is what FSDP does with its gradients."""
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x = torch.ones(4, device="cuda")
+    torch.cuda.current_stream().wait_stream(side)
+    x.sum()
+    del x  # fault: reuse_before_wait
+    if ordered:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.zeros(4, device="cuda")
 
 
 def upload_before_download(ordered):
@@ -85,6 +100,7 @@ if __name__ == "__main__":
         read_before_write,
         write_before_read,
         early_free,
+        reuse_before_wait,
         upload_before_download,
         collective_without_wait,
         race_in_backward,

@@ -10,6 +10,7 @@ SAID = {
     "read_before_write": "race: sum reads",
     "write_before_read": "race: zero_ writes",
     "early_free": "early free",
+    "reuse_before_wait": "early free",
     "upload_before_download": "race: copy_ reads pinned memory",
     "collective_without_wait": "race: sum reads",
     "race_in_backward": "race: sum reads",
