@@ -36,26 +36,17 @@ _REPLACEMENTS: dict[str, dict[str, object]] = {
     "lit_cp.kernels.fp8": {"_has_fp8_hardware": lambda x: False},  # so the same encoding runs as plain operators
     "lit_cp.context.kernels": {"_seconds": _seconds},
 }
-# Sizes that a CPU can afford, for a version of lit_cp that does not derive them from the number of SMs.
-_SIZES: dict[str, dict[str, object]] = {
-    "lit_cp.kernels.choose": {"LONG": 128},
-    "lit_cp.kernels.cudnn": {"SIDES": (1024, 256, 64)},
-}
 
 
 class _PatchOnImport(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _REPLACEMENTS | _SIZES or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        if name in _SIZES and (
-            PathFinder.find_spec("occupancy", path) or torch.cuda.get_device_properties().multi_processor_count > 8
-        ):
+        if name not in _REPLACEMENTS or (spec := PathFinder.find_spec(name, path)) is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            for attribute, replacement in (_REPLACEMENTS | _SIZES)[name].items():
+            for attribute, replacement in _REPLACEMENTS[name].items():
                 require(hasattr(module, attribute), f"{name} has no {attribute} any more: update {__file__}.")
                 setattr(module, attribute, replacement)
 

@@ -28,7 +28,6 @@ def simulate(*arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=390,
     )
 
 
