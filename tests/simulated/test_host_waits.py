@@ -15,6 +15,7 @@ from lit_cp.cli import fit as fit_command
 from tests.models.test_experts import MIXTURES
 from tests.models.test_hybrids import Hybrid, trainable
 from tests.simulated.cards import on_cards
+from tests.strategy.test_agreements import check_mistakes
 from tests.training import Module, assert_same_weights, one_process, samples, tiny, weights, with_lora
 
 STEPS = 4  # the first ones try kernels, and compare options between ranks
@@ -73,13 +74,14 @@ def mixture(layers):
 
 # Each way to train, with the most host syncs and blocking host collectives in its step. All have a logger, a progress
 # bar and a ModelCheckpoint. A layer of experts must learn how many rows it sends to each rank, which is one sync.
+# A hybrid's backbone has one in transformers, which looks for padding in the mask.
 CASES = {
     "a plain module": (partial(train, form="right"), 2, 4),
     "logging": (partial(train, make=Logging), 4, 4),
     "a batch that the step changes": (partial(train, make=Rewriting), 2, 4),
     "LoRA": (partial(train, make=partial(Module, lambda: with_lora(tiny())), activation_checkpointing="auto"), 2, 4),
     "tensor": (partial(train, tensor_parallel_size=2), 2, 4),
-    "a hybrid": (partial(train, make=partial(Hybrid, partial(trainable, "qwen3_5")), form="plain"), 2, 4),
+    "a hybrid": (partial(train, make=partial(Hybrid, partial(trainable, "qwen3_5")), form="plain"), 3, 4),
     "experts": (partial(train, make=mixture(3), expert_parallel_size=2), 2 + 3, 4),
     "data": (partial(train, context_parallel_size=1, weight_loss_by_tokens=True), 2, 5),
     "lit-cp fit": (command, 3, 4),
@@ -92,7 +94,16 @@ def steady_steps(folder):
         with simulator.measure_steps() as steps:
             run(folder / str(index))
         found[name] = steps[STEPS - 1]  # any later ones are the oracle's
+    # The guards that travel in those messages and reads hold over NCCL too.
+    check_mistakes({"fuse": False}, ["a write", "other inputs", "a further call"], accelerator="cuda")
     return found
+
+
+def own_syncs(step):
+    """Without those of torch's grouped matrix product, whose fallback for fp32 reads its offsets on the host."""
+    is_grouped = any("transforms/experts.py" in where and "torch/nn/functional.py" in where for _, where in step.syncs)
+    places = ("torch/nn/functional.py", "a backward function of torch's own") if is_grouped else ()
+    return sum(count for (_, where), count in step.syncs.items() if not any(place in where for place in places))
 
 
 @pytest.mark.slow
@@ -100,7 +111,7 @@ def test_a_steady_step_stays_within_its_syncs_and_host_collectives(tmp_path):
     (tmp_path / "text.txt").write_text("Some words to learn from. " * 400)
     for steps in on_cards(2, steady_steps, tmp_path):
         for name, (_, syncs, collectives) in CASES.items():
-            assert 0 < steps[name].syncs.total() <= syncs, (name, steps[name].syncs)
+            assert 0 < own_syncs(steps[name]) <= syncs, (name, steps[name].syncs)
             assert 0 < steps[name].host_collectives.total() <= collectives, (name, steps[name].host_collectives)
         # Tensor ranks sum their rows by NCCL's own reduce-scatter.
         moves = {what.split()[0] for what, where in steps["tensor"].nccl_operations if "comm/rows.py" in where}

@@ -101,9 +101,9 @@ MISTAKES = {
 }
 
 
-def check_mistakes(strategy, mistakes):
+def check_mistakes(strategy, mistakes, **settings):
     for mistake in mistakes:
-        run = trainer(QUICK | strategy)
+        run = trainer(QUICK | strategy, **settings)
         with pytest.raises(ValueError, match=MISTAKES[mistake]):
             run.fit(Straying(mistake), DataLoader(samples(8, 12)))
         assert run.global_step == STEADY, mistake
