@@ -1,52 +1,31 @@
-"""Fuse the work between matrix products, by compiling the model's own code, once it has matched the plain code."""
+"""Fuse the work between matrix products, by compiling the model's own code, once it has matched the plain code.
+
+Inductor chooses its kernels for the sizes that it sees first, so a graph is compiled for the real batch. It serves any
+length, and is compared with the plain code on a short input, so that the check's memory does not grow with the batch.
+The ranks that hold the batch run the check together, and reach one verdict.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_cp import private
 from lit_cp.comm.agreement import brief
+from lit_cp.kernels.failures import raise_if_out_of_memory
+from lit_cp.transforms import shortening
 from lit_cp.transforms.anatomy import Block
+from lit_cp.transforms.compiled import Backend, Compiled
 from lit_cp.transforms.modules import Wrappers, has_foreign_hooks, has_inner_units
 from lit_cp.transforms.rehearsal import Call, Together, difference, rehearsing
 
-BACKEND: str | Callable[..., Any] = "inductor"
+BACKEND: Backend = "inductor"
 FEWEST_TOKENS = 2  # torch compiles anew for a size of 0 or 1
 
 
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
-
-
-def _no_experts(forward: object, hidden: Tensor, *routing: Any, **more: Any) -> Tensor:
-    """In a trial they would wait for the tokens of other data ranks, which need not be making one."""
-    return hidden
-
-
-class Compiled:
-    """`compiled(fn, ...)` is `fn(...)` as one graph, for any number of tokens. Layers that are alike share it.
-
-    If it cannot be compiled, `fn` runs as it is. That sends the same messages, so other ranks need not know.
-    """
-
-    def __init__(self, on_failure: Callable[[str], None]) -> None:
-        own = FunctionType(_call.__code__.replace(), globals())  # torch keeps its graphs, and their count, by code
-        self._compiled = torch.compile(own, fullgraph=True, dynamic=True, backend=BACKEND)
-        self._on_failure, self._failed = on_failure, False
-
-    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._failed and private.can_compile():
-            try:
-                with private.compile_settings():
-                    return self._compiled(fn, *args, **kwargs)
-            except private.compile_errors() as error:
-                self._failed = True
-                self._on_failure(f"it does not compile ({brief(getattr(error, 'inner_exception', error))})")
-        return fn(*args, **kwargs)
+class _NoShortInputError(Exception):
+    """A unit cannot be checked. That says nothing against the compiler, so others are still fused."""
 
 
 class Fusion:
@@ -55,14 +34,15 @@ class Fusion:
     def __init__(self, together: Together, warn: Callable[[str], None]) -> None:
         self._together, self._warn = together, warn
         self._compiled: dict[Hashable, Compiled] = {}
-        self._verdicts: dict[Hashable, bool] = {}  # never changed, so that recomputation repeats forward
-        self._faults: list[str] | None = None  # during a trial
+        self._verdicts: dict[Hashable, bool] = {}  # never changed
+        self._faults: list[str] | None = None  # during a comparison
         self.fault: str | None = None  # the first
 
-    def wrappers(self, block: Block, call: Call, run: Callable[..., Any], tiled: bool) -> Wrappers:
-        """What makes this call of the block fused. `run(wrappers, ...)` runs the block.
+    def wrappers(self, block: Block, call: Call, tiled: bool) -> Wrappers:
+        """What makes this call of the block fused, and its recomputation too.
 
-        A block is one graph unless it has tiles, experts, a scan or a user's hooks inside. Then each part is one.
+        A block is one unit, with one graph, unless it has tiles, experts, a scan or a user's hooks inside. Then each
+        part is one. A unit is checked when it is first reached.
         """
         if has_inner_units(block.module, block.routed) or not private.can_compile():
             return {}
@@ -70,49 +50,88 @@ class Fusion:
         units = [block.module]
         if tiled or block.experts or block.is_hybrid or has_foreign_hooks(block.module):
             units = [part for part in parts if not has_foreign_hooks(part)]
-        keys: dict[nn.Module, Any] = {unit: (block.kind, type(unit)) for unit in units}
-        case = (*keys.values(), block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
-        if case not in self._verdicts:
-            idle = dict.fromkeys(block.routed, _no_experts)
-            self._try(case, call, keys, lambda own, *args, **kwargs: run(own | idle, *args, **kwargs))
-        return {unit: partial(self._fused, key) for unit, key in keys.items()} if self._verdicts.get(case) else {}
+        kinds = (block.kind, *map(type, units))
+        case = (*kinds, block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
+        # A rank may run more tiles than another, so a check that gives no verdict is not repeated within this call.
+        is_fused: dict[int, bool] = {}
+
+        def run(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            compiled, own = self.compiled((block.kind, type(units[index]))), Call(units[index], args, kwargs)
+            if index not in is_fused:
+                fault = self._check((case, index), compiled, forward, own)
+                is_fused[index] = self._verdicts.get((case, index), False)
+                if fault is not None:
+                    result = own.to(forward)  # first, since an error of the model's own is not the compiler's fault
+                    self._give_up(fault)
+                    return result
+            return _fused(compiled, forward, own) if is_fused[index] else own.to(forward)
+
+        return {unit: partial(run, index) for index, unit in enumerate(units) if self._may_fuse((case, index))}
 
     def compiled(self, key: Hashable) -> Compiled:
         if key not in self._compiled:
-            self._compiled[key] = Compiled(self._note)
+            self._compiled[key] = Compiled(BACKEND, self._note)
         return self._compiled[key]
 
-    def _fused(self, key: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if Call(nn.Identity(), args, kwargs).tokens < FEWEST_TOKENS:
-            return forward(*args, **kwargs)
-        return self.compiled(key)(forward, *args, **kwargs)
+    def _may_fuse(self, case: Hashable) -> bool:
+        return self._verdicts.get(case, self.fault is None)
 
-    def _try(self, case: Hashable, call: Call, keys: dict[nn.Module, Any], run: Callable[..., Any]) -> None:
-        """Rehearse the block, and compare each unit on what it is given there."""
-        if self.fault is not None:
-            self._verdicts[case] = False
-            return
-        untried, faults = set(keys), []
+    def _check(self, case: Hashable, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        """Returns the first fault on any rank. Otherwise it notes a verdict, if the call has the tokens for one."""
+        if case in self._verdicts or self.fault is not None:
+            return None
+        with rehearsing(call.module, call.hidden.device):
+            mine = _prepare(compiled, forward, call)
+            tokens, faults = zip(*self._together((call.tokens, mine)))
+            if any(faults) or max(tokens) < FEWEST_TOKENS:
+                return next(filter(None, faults), None)
+            try:
+                if max(tokens) <= shortening.SHORT:
+                    fault = self._first(self._difference(compiled, forward, call))
+                else:
+                    fault = self._check_short(compiled, forward, call)
+            except _NoShortInputError as error:
+                self._verdicts[case] = False
+                self._warn_once(f"{type(call.module).__name__} takes no short input to be checked on ({error})")
+                return None
+        if fault is None:
+            self._verdicts[case] = True
+        return fault
 
-        def compare(unit: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if unit in untried:  # with tiles, the first of them
-                untried.remove(unit)
-                if found := difference(forward, partial(self._fused, keys[unit], forward), Call(unit, args, kwargs)):
-                    faults.append(f"fused, {type(unit).__name__} differs from the plain code: {found}")
-            return forward(*args, **kwargs)
+    def _check_short(self, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        """Compare on the first short form of the call that traces on every rank. Tracing sends nothing."""
+        refusals = []
+        with shortening.short_calls(call) as candidates:
+            for short in candidates:
+                refusal = "its tokens cannot be cut" if short is None else _prepare(compiled, forward, short)
+                if (refusal := self._first(refusal)) is not None or short is None:
+                    refusals.append(refusal)
+                    continue
+                try:
+                    fault = self._difference(compiled, forward, short)
+                except Exception as error:  # its shapes fit, but its values do not
+                    raise_if_out_of_memory(error)
+                    fault, refusal = None, brief(error)
+                if (refusal := self._first(refusal)) is not None:
+                    raise _NoShortInputError(refusal)
+                return self._first(fault)
+        raise _NoShortInputError(refusals[0])
 
-        self._faults = faults
+    def _difference(self, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        def fused(*args: Any, **kwargs: Any) -> Any:
+            return _fused(compiled, forward, Call(call.module, args, kwargs))
+
+        faults = self._faults = []
         try:
-            with rehearsing(call.module, call.hidden.device):
-                call.copy().to(partial(run, {unit: partial(compare, unit) for unit in keys}))
+            if found := difference(forward, fused, call):
+                faults.append(f"fused, {type(call.module).__name__} differs from the plain code: {found}")
         finally:
             self._faults = None
-        reports = self._together((call.tokens, faults))
-        if faults := [fault for _, found in reports for fault in found]:
-            self._verdicts[case] = False
-            self.give_up(faults[0])
-        elif any(tokens >= FEWEST_TOKENS for tokens, _ in reports):
-            self._verdicts[case] = True
+        return next(iter(faults), None)
+
+    def _first(self, fault: str | None) -> str | None:
+        """The fault of the first rank that has one."""
+        return next(filter(None, self._together(fault)), None)
 
     def _note(self, fault: str) -> None:
         if self._faults is not None:
@@ -120,8 +139,8 @@ class Fusion:
         else:  # on this rank alone, which the others must not be able to tell from `fault`
             self._warn_once(fault)
 
-    def give_up(self, fault: str) -> None:
-        """What has not been tried yet stays plain. All ranks that hold the batch must call it together."""
+    def _give_up(self, fault: str) -> None:
+        """What has not been checked yet stays plain. All ranks that hold the batch must call it together."""
         self.fault = self.fault or fault
         self._warn_once(fault)
 
@@ -130,3 +149,20 @@ class Fusion:
         warn(
             f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
         )
+
+
+def _fused(compiled: Compiled, forward: Callable[..., Any], call: Call) -> Any:
+    return call.to(forward) if call.tokens < FEWEST_TOKENS else compiled.run(forward, call)
+
+
+def _prepare(compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+    if call.tokens < FEWEST_TOKENS:
+        return None
+    return compiled.prepare(forward, call.changed(_without_base))
+
+
+def _without_base(x: Tensor) -> Tensor:
+    """A graph that is compiled for a view takes only views of a tensor like its base, and the check's are none."""
+    if not private.is_view(x):
+        return x
+    return x.detach().requires_grad_().clone() if x.requires_grad else x.detach()

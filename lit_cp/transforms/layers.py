@@ -76,9 +76,8 @@ class _Layer:
             return self._run(forward, tile, {}, *args, **kwargs)
         if self.budget is not None and not self.budget.enter(self.index, call) and options.tile_size == "auto":
             tile = None
-        run = partial(self._run, forward, tile)
         tiled = tile is not None and bool(self.block.norms or self.block.mlps)
-        run = partial(run, {} if fusion is None else fusion.wrappers(self.block, call, run, tiled))
+        run = partial(self._run, forward, tile, {} if fusion is None else fusion.wrappers(self.block, call, tiled))
         keep = options.keep if self.budget is None else self.budget.keep(self.index, call, run)
         assert keep is not None
         return self.recomputation(keep, run, *args, **kwargs)

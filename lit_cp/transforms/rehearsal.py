@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.context.kept import Kept
 from lit_cp.context.layout import Layout
+from lit_cp.kernels.precision import full_precision
 from lit_cp.private import tree_leaves, tree_map_only
 from lit_cp.transforms import rng
 from lit_cp.transforms.fsdp import local_part
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Together = Callable[[Any], list[Any]]  # gives the value of each rank that holds this batch; all must call it
 
 _SAMPLE = 2**16  # values that are compared of each tensor
+_LARGE_BUFFER = 2**20  # entries; the copy of a larger one, such as a mask for the longest sequence, waits on the host
 
 
 @dataclass(frozen=True)
@@ -73,19 +75,23 @@ def rehearsing(
 
     Nothing is kept for backward, but `saved` is shown what would be. Yields what attention returned.
     """
-    buffers, kept = [(buffer, buffer.clone()) for buffer in module.buffers()], Kept()
-    with (
-        without_foreign_hooks(module),
-        rng.replaying(rng.get_state(device), device),
-        current_autocast(device.type)(),
-        forgetting(saved),
-        kept.recording(),
-    ):
-        yield kept
-    for buffer, before in buffers:
-        buffer.data.copy_(before)
+    buffers = [(x, x.to("cpu" if x.numel() > _LARGE_BUFFER else x.device, copy=True)) for x in module.buffers()]
+    kept = Kept()
+    try:
+        with (
+            without_foreign_hooks(module),
+            rng.replaying(rng.get_state(device), device),
+            current_autocast(device.type)(),
+            forgetting(saved),
+            kept.recording(),
+        ):
+            yield kept
+    finally:
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
 
 
+@full_precision()
 def difference(
     plain: Callable[..., Any], fast: Callable[..., Any], call: Call, *, mean: Callable[[Tensor], Tensor] | None = None
 ) -> str | None:

@@ -2,7 +2,9 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import lit_cp
 from lit_cp import private
-from lit_cp.models.plain import describe, rules
+from lit_cp.models.plain import describe, place, rules
 from lit_cp.models.plain.plan import read_plan
 from tests import ranks
 from tests.models.plain_models import (
@@ -95,6 +97,34 @@ def window(tokens):
 @pytest.mark.parametrize("tokens", [WIDTH, slow(290)])
 def test_neither_a_length_that_equals_the_width_nor_one_too_long_to_probe_misleads(tokens):
     check(partial(Language, attention=partial(Attention, window)), tokens=tokens)
+
+
+def most_scores_and_stances(attention):
+    """The largest matrix of scores that a block formed, and whether attention could compile its kernel."""
+    scores, compiles = [0], []
+
+    class Watching(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            scores.append(out.shape[-2:].numel() if "softmax" in str(func) and out.ndim == 4 else 0)
+            return out
+
+    def attend(*args, **kwargs):
+        compiles.append(torch._dynamo.eval_frame._stance.stance == "default")
+        return lit_cp.attention(*args, **kwargs)
+
+    with mock.patch.object(place, "attention", attend), Watching() if attention is OwnAttention else nullcontext():
+        fit_and_listen(partial(Language, attention=attention), samples(2, 290), {})
+    return max(scores), compiles
+
+
+@pytest.mark.slow
+def test_the_search_for_the_token_axis_forms_no_more_scores_than_a_sharded_step():
+    assert [scores for scores, _ in ranks.run(2, most_scores_and_stances, OwnAttention)] == [145 * 290] * 2
+
+
+def test_attention_may_compile_its_kernel_since_flex_attention_is_dense_otherwise():
+    assert [compiles for _, compiles in ranks.run(2, most_scores_and_stances, Attention)] == [[True, True]] * 2
 
 
 def shift(x):

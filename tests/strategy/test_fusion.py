@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.data import DataLoader
 
-from lit_cp.transforms import fusion
+from lit_cp.transforms import fusion, shortening
 from tests import ranks
 from tests.models.test_families import FAMILIES
 from tests.strategy.test_training import Own, lora, relative_update_error
@@ -23,11 +23,21 @@ from tests.training import Module, assert_same_weights, module_of, one_process, 
 slow, exhaustive = (partial(pytest.param, marks=mark) for mark in (pytest.mark.slow, pytest.mark.exhaustive))
 
 
-def fit_fused(make, data, strategy, backend="aot_eager", batch_size=2, **settings):
-    """The weights, the code of each graph that was compiled, and the warnings about fusion."""
+def fit_fused(make, data, strategy, backend="aot_eager", batch_size=2, short=6, **settings):
+    """The weights, the code of each graph that was compiled, and the warnings about fusion.
+
+    The check cuts a call to `short` tokens a rank, so that these small batches are long to it.
+    """
     counter, module = CompileCounterWithBackend(backend), make()
-    with mock.patch.object(fusion, "BACKEND", counter), warnings.catch_warnings(record=True, action="always") as caught:
+    with (
+        mock.patch.object(fusion, "BACKEND", counter),
+        mock.patch.object(shortening, "SHORT", short),
+        mock.patch.object(fusion, "difference", wraps=fusion.difference) as compared,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         trainer({"fuse": True} | strategy, **settings).fit(module, DataLoader(data, batch_size))
+    # With two rows, or with a filler token.
+    assert all(given.args[2].tokens <= 2 * short for given in compared.call_args_list)
     said = [str(warning.message) for warning in caught if re.search("without fusion|not fused", str(warning.message))]
     return weights(module), [graph.code for graph in counter.graphs], said
 
@@ -68,6 +78,7 @@ def test_with_tiles_each_part_is_one_graph(backend):
         exhaustive(3, {"activation_checkpointing": "auto", "activation_memory": 2e-4}),
         exhaustive(2, {"cpu_offload": True, "activation_checkpointing": "keep_attention", "activation_offload": True}),
         exhaustive(4, {"tensor_parallel_size": 2}),
+        exhaustive(2, {"tensor_parallel_size": 2, "sequence_parallel": False}),
         (2, {"tensor_parallel_size": 2, "activation_checkpointing": True, "tile_size": 9}),
     ],
     ids=str,
@@ -95,9 +106,21 @@ def test_families(family):
     assert_trains_fused(2, module_of(family, **FAMILIES[family]), samples(form="left"))
 
 
+@pytest.mark.exhaustive
+def test_experts_that_are_shared_out():
+    assert_trains_fused(2, module_of("mixtral", **FAMILIES["mixtral"]), expert_parallel_size=2)
+
+
+@pytest.mark.exhaustive
+def test_padding_and_filler_tokens_need_no_graph_of_their_own_for_the_check():
+    data = samples(2, 36, "left")  # with the slot before the padded row, an odd number of tokens
+    data[0]["attention_mask"][-1], data[0]["labels"][-1] = 0, -100
+    _layer, _loss = assert_trains_fused(2, data=data, tensor_parallel_size=2)
+
+
 @pytest.mark.slow
 def test_own_blocks():
-    assert_trains_fused(2, Own, samples())
+    (_block,) = assert_trains_fused(2, Own, samples())
 
 
 @pytest.mark.exhaustive
@@ -154,10 +177,35 @@ def wrong_in_backward(graph, inputs):
     return run
 
 
+def failing_after_its_collectives(graph, inputs):
+    """As a backward kernel would that is built at its first launch."""
+
+    def launch(gradient):
+        assert dist.get_rank() == 0, "no such kernel"
+
+    def run(*args):
+        for x in args:
+            if isinstance(x, torch.Tensor) and x.requires_grad and x.ndim == 3:
+                x.register_hook(launch)
+        return graph(*args)
+
+    return run
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "cause"), [(failing, "no compiler here"), (wrong_in_backward, "gradient of")])
-def test_a_compiler_that_fails_or_errs_on_one_rank_leaves_all_plain_with_one_warning(backend, cause):
-    found, _, said = zip(*ranks.run(2, fit_fused, Module, samples(), {}, backend))
+@pytest.mark.parametrize(
+    ("backend", "cause", "strategy", "short"),
+    [
+        (failing, "no compiler here", {}, 6),
+        (wrong_in_backward, "gradient of", {}, 6),
+        exhaustive(wrong_in_backward, "gradient of", {}, shortening.SHORT),
+        exhaustive(wrong_in_backward, "gradient of", {"tile_size": 9, "activation_checkpointing": "auto"}, 6),
+        exhaustive(failing_after_its_collectives, "no such kernel", {"activation_checkpointing": True}, 6),
+        (failing_after_its_collectives, "no such kernel", {"tensor_parallel_size": 2}, 6),
+    ],
+)
+def test_a_compiler_that_fails_or_errs_on_one_rank_leaves_all_plain_with_one_warning(backend, cause, strategy, short):
+    found, _, said = zip(*ranks.run(2, fit_fused, Module, samples(), strategy, backend, short=short))
     assert_same_weights(found, one_process(Module, samples()))
     assert len(said[0]) == 1 and cause in said[0][0] and not said[1]
 

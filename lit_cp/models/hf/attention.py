@@ -14,6 +14,7 @@ from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.masks import Rule, rule_of
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.private import attention_of, set_attention
+from lit_cp.transforms.shortening import Sizes, short_layout
 
 IMPLEMENTATION = "lit_cp"
 PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get it
@@ -37,6 +38,22 @@ class ShardedMask:
     def __init__(self, running: Running, rule: Rule) -> None:
         self.packing, self.attend = running.packing, running.attend
         self.layout, self.window = self.packing.under(rule)
+
+    def shortened(self, tokens: int) -> tuple["ShardedMask", Sizes]:
+        """For a check on about so many tokens a rank: a copy, and the new size of each axis of tokens.
+
+        The copy has fillers and blind tokens if this has, so that a layer takes the same branches.
+        """
+        real, mask, packing = self.packing, copy.copy(self), copy.copy(self.packing)
+        parts = 1 if real.shares is None else real.shares.size
+        mask.packing = packing
+        mask.layout = packing.layout = short_layout(self.layout, parts * max(tokens // parts, 2))
+        packing.tokens, packing.fillers = mask.layout.local_tokens, parts if real.fillers else 0
+        length = packing.tokens + packing.fillers
+        packing.rows, packing.columns = length // parts, torch.arange(length, device=real.device)
+        if real.sighted is not None:
+            packing.sighted = torch.arange(packing.tokens, device=real.device) > 0
+        return mask, {real.tokens + real.fillers: length, real.rows: packing.rows}
 
 
 # Set while the model's backbone runs, which is when it builds its masks. Recomputation never reads it.

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.private import uses_attention_interface
@@ -60,6 +61,7 @@ def is_suspect(model: PreTrainedModel) -> bool:
     return bool(_denied(model) or _likely_cause(model))
 
 
+@full_precision()
 def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
     if denied := _denied(model):
         return Proof(denied)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.check import brief, fault_on_threads, observe, probe_batch, trainable
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.shard import shard_model
@@ -27,6 +28,7 @@ class Sharing(NamedTuple):
     ending_in_rows: frozenset[str] = frozenset()
 
 
+@full_precision()
 def prove_sharing(model: Any, given_up: tuple[Claim, ...] = ()) -> Sharing:
     def shard(own: Any, group: ThreadGroup) -> None:
         setting = Setting(Options(), torch.device("cpu"), tries_loss=False)

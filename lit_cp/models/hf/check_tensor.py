@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.check import TOLERANCE, brief, probe_batch, relative_error
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.private import adapts_a_parameter
@@ -18,6 +19,7 @@ from lit_cp.transforms.modules import likeness
 from lit_cp.transforms.tensor import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, local_columns, obstacle
 
 
+@full_precision()
 def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
     """For each kind of region, why it cannot be sharded over `ranks`, or None if it can."""
     with quietly(), torch.enable_grad():

@@ -93,7 +93,9 @@ class RankShare(Share):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None, dropout_p: float) -> Tensor:
         if mask not in self._under:
             self._under[mask] = self.layout.masked(mask)
-        return attention(q, k, v, self._under[mask], scale=scale, dropout_p=dropout_p)
+        # A sharded block runs with torch.compile switched off. FlexAttention would then form every score at once.
+        with torch.compiler.set_stance("default"):
+            return attention(q, k, v, self._under[mask], scale=scale, dropout_p=dropout_p)
 
     def draw(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._own_stream(fn, *args, **kwargs)

@@ -15,6 +15,7 @@ from lit_cp import private
 from lit_cp.comm.agreement import brief
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
+from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.models.plain.calls import mapped
 from lit_cp.models.plain.place import RankShare
 from lit_cp.models.plain.plan import Style
@@ -80,6 +81,7 @@ def disproof(
             try:
                 return difference(whole, in_shares, short, mean=mean)
             except Exception as error:
+                raise_if_out_of_memory(error)
                 return f"it raised {brief(error)}"
             finally:
                 share.is_over = True
@@ -100,7 +102,8 @@ def _first_ranks(group: ContextParallelGroup, x: Tensor) -> Tensor:
 def _raised(fn: Callable[[], object]) -> bool:
     try:
         fn()
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         return True
     return False
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_cp import private
+from lit_cp.kernels.precision import full_precision
 from lit_cp.models.plain.snapshot import Snapshot
 from lit_cp.transforms.rehearsal import Call, rehearsing
 
@@ -19,6 +20,7 @@ def trying(call: Call) -> Iterator[None]:
     """Gradients are on inside, wherever they can be."""
     with (
         rehearsing(call.module, call.hidden.device),
+        full_precision(),
         torch.compiler.set_stance("force_eager"),
         private.outside_autograd_functions(),
         torch.set_grad_enabled(not torch.is_inference_mode_enabled()),

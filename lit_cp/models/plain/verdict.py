@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.plain.advice import NESTED, NO_TENSOR, NO_TOKENS
-from lit_cp.models.plain.calls import numbers, tensors
+from lit_cp.models.plain.calls import mapped, numbers, tensors
 from lit_cp.models.plain.parts import holds_slices
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.plan import Axes, Plan, Style
 from lit_cp.models.plain.prove import disproof
 from lit_cp.models.plain.watch import Abandoned, Findings, Places, watch
 from lit_cp.transforms.rehearsal import Call, Together
+from lit_cp.transforms.shortening import SHORT
 
 Split = tuple[tuple[int, int], ...]  # the number and token axis of each tensor that is split, in the sequence's order
 
@@ -82,7 +83,9 @@ class Judge:
         block, fallback = self.call.module, None
         for split in self._candidates():
             try:
-                found = self._watch(places_of(self.call, split), self._declared, _is_join if split[1:] else _never)
+                found = None if fallback is None or split[1:] else self._glance(split, fallback[0])
+                stop = _is_join if split[1:] else _never
+                found = found or self._watch(places_of(self.call, split), self._declared, stop)
             except Abandoned:
                 continue
             # No axis can make a part fail, so another would fare no better.
@@ -125,6 +128,26 @@ class Judge:
             if (difference := next(filter(None, self.together(proof)), None)) is not None:
                 return Verdict(causes={f"sharded, it differs from the whole block on a probe: {difference}": block})
         return Verdict(split, self._first(found.is_ordered or not found.attends), styles, causes, found.shown)
+
+    def _glance(self, split: Split, tokens: Split) -> Findings | None:
+        """Watch a less likely axis, with the likeliest, `tokens`, cut short. None unless that rules the axis out.
+
+        Split along any axis but its tokens, a block computes the whole sequence on every rank. With attention that is
+        written as `q @ k.mT`, that would take many times the memory of a sharded step.
+        """
+        ((holder, axis),) = tokens
+        if (length := tensors(self.call)[holder].shape[axis]) <= SHORT:
+            return None
+
+        def cut(number: int, x: Tensor) -> Tensor:
+            for dim in [axis] if number == holder else range(0 if x.is_nested else x.ndim):
+                if x.shape[dim] == length and (number, dim) != split[0]:
+                    x = x.narrow(dim, 0, SHORT)
+            return x.fmod(SHORT) if x.dtype in (torch.int32, torch.int64) else x  # indices must stay in range
+
+        short = mapped(self.call, cut)
+        found = watch(self.forward, short, places_of(short, split), self._declared, self.hooked, self.is_checkpointed)
+        return None if any(self.together(found.attends or found.fault is not None)) else found
 
     def _watch(
         self, places: Places, styles: dict[nn.Module, Style], stop: Callable[[str], bool] | None = None

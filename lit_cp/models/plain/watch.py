@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_cp import private
 from lit_cp.comm.agreement import brief
+from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.models.plain.advice import INNER_CHECKPOINT
 from lit_cp.models.plain.calls import mapped
 from lit_cp.models.plain.parts import circumstances, common_place, holds_slices, run_locally
@@ -173,6 +174,7 @@ def watch(
             with wrapped(parts), WithoutChance(watcher.dispatched):
                 watcher.visit(call.module, forward, *mine.args, **mine.kwargs)
         except Exception as error:
+            raise_if_out_of_memory(error)
             findings.fault = findings.fault or (call.module, brief(error))
             return findings
         else:
