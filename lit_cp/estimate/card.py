@@ -8,6 +8,7 @@ follow torch's `flash_api.cpp` and the SDPA node of cuDNN's front end; they have
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -46,15 +47,29 @@ def kernels(multiprocessors: int) -> Iterator[None]:
 
 
 class _DistinctLaunches(Ranking):
-    """Leaves out launches that cannot raise the peak. A call over millions of tokens has thousands that are alike."""
+    """Leaves out work that cannot raise the peak. Millions of tokens make thousands of launches that are alike.
+
+    Two of each shape are kept, since the first may run before the totals exist, or before a ring sends.
+    """
+
+    @cached_property
+    def _calls(self) -> Counter[object]:
+        return Counter()
 
     def launches(self, call: Call, q: Tensor) -> Iterator[tuple[Kernel, Call]]:
-        seen: Counter[object] = Counter()
+        self._calls[q.shape, _shape(call)] += 1
+        if self._calls[q.shape, _shape(call)] > 2:
+            return
+        pieces: Counter[object] = Counter()
         for kernel, piece in super().launches(call, q):
-            shape = (kernel, len(piece.q), len(piece.k), piece.q.as_slice is None, piece.k.as_slice is None)
-            seen[shape] += 1
-            if seen[shape] <= 2:  # the first may have run before the totals existed
+            pieces[kernel, _shape(piece)] += 1
+            if pieces[kernel, _shape(piece)] <= 2:
                 yield kernel, piece
+
+
+def _shape(call: Call) -> tuple[object, ...]:
+    """The same for calls that differ only in their place, or by a few rows. Rows that do not adjoin are copied."""
+    return call.window, *((len(side) // _FLASH_BLOCK, side.as_slice is None) for side in (call.q, call.k))
 
 
 def _ranking(installed: Sequence[Kernel], kind: Kind) -> Ranking:

@@ -62,7 +62,7 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
         for name, whole in list(part.named_parameters()):
             setattr(part, name, nn.Parameter(whole[: len(whole) // experts], whole.requires_grad))
     _drop_storage(model)
-    rows = SilentRows(ranks) if ranks > 1 else None
+    rows = SilentRows(ranks, on_gpu) if ranks > 1 else None
     shares = (
         Shares(rows, dict.fromkeys(r.module for r in anatomy.regions)) if rows and options.sequence_parallel else None
     )

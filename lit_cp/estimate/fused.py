@@ -63,7 +63,8 @@ class _Graph(TorchDispatchMode):
         super().__init__()
         self._outer_pack, self._outer_unpack = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
         self._sources: WeakKeyDictionary[UntypedStorage, Sources] = WeakKeyDictionary()
-        self._by_storage: Any = WeakKeyDictionary()
+        self._casts: dict[UntypedStorage, dict[str, Tensor]] = {}
+        self._by_storage: WeakKeyDictionary[UntypedStorage, _Saved] = WeakKeyDictionary()
         self._saved: WeakValueDictionary[int, _Saved] = WeakValueDictionary()
 
     @classmethod
@@ -71,7 +72,23 @@ class _Graph(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        if op.name() == "aten::_to_copy" and has_no_storage(args[0]) and self._is_given(args[0]):
+            return self._cast_once(op, args[0], kwargs)
+        return self._followed(op, args, kwargs or {})
+
+    def _cast_once(self, op: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
+        """Autocast converts an input for each projection, and the compiler finds that these are all the same."""
+        casts, case = self._casts.setdefault(x.untyped_storage(), {}), repr((x.shape, x.stride(), options))
+        if case not in casts:
+            casts[case] = self._followed(op, (x,), options)
+        return casts[case].detach()
+
+    def _is_given(self, x: Tensor) -> bool:
+        """Whether it is an activation that no elementwise work in this graph made."""
+        return x.untyped_storage() not in self._sources and not _is_weight(x)
+
+    def _followed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
         if op.namespace != "aten" or op.is_view or op.overloadpacket.__name__.startswith(_NOT_RECOMPUTED):
             return result
         inputs = [x for x in tree_leaves((args, kwargs)) if has_no_storage(x)]
@@ -91,6 +108,8 @@ class _Graph(TorchDispatchMode):
         sources = self._sources_of(x)
         added = (s for s, source in sources.items() if s not in self._by_storage and not _is_weight(source))
         is_recomputed = x.untyped_storage() in self._sources and sum(s.nbytes() for s in added) < x.nbytes
+        if not is_recomputed:
+            self._sources.pop(x.untyped_storage(), None)  # what is made from it can now start from it
         kept = sources if is_recomputed and sources else {x.untyped_storage(): x}
         for storage, source in kept.items():
             if storage not in self._by_storage:
@@ -112,6 +131,7 @@ class _Graph(TorchDispatchMode):
         return rebuild(records[0].value)
 
     def end_forward(self) -> None:
+        self._casts.clear()
         self._sources.clear()
         self._by_storage.clear()
 

@@ -38,8 +38,12 @@ class SilentGroup(ContextParallelGroup):
 
 
 class SilentRows(RowGroup):
-    def __init__(self, size: int) -> None:
-        self.size, self.rank = size, 0
+    def __init__(self, size: int, on_gpu: bool) -> None:
+        self.size, self.rank, self._on_gpu = size, 0, on_gpu
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """NCCL's needs no room but its result."""
+        return x.new_empty(len(x) // self.size, *x.shape[1:]) if self._on_gpu else super().reduce_scatter(x)
 
     def total(self, x: Tensor) -> Tensor:
         return x

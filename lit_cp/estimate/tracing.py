@@ -29,6 +29,8 @@ from lit_cp.transforms.pinned import Allocation, Arena
 
 # They allocate nothing and are many of attention's operators, and torch is slow to check them without storage.
 _IN_PLACE = {"aten::copy_", "aten::add_.Tensor", "aten::mul_.Tensor", "aten::index_add_"}
+# Inside an operator these arrive whole, and count as views although they copy where they must.
+_MAY_COPY = {"to", "contiguous", "flatten", "reshape"}
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class _LiveBytes(TorchDispatchMode):
         if op.name() in _IN_PLACE and has_no_storage(args[0]):
             return args[0]
         result = op(*args, **kwargs)
-        if op.namespace == "prim" or op.is_view:
+        if op.namespace == "prim" or (op.is_view and op.overloadpacket.__name__ not in _MAY_COPY):
             return result
         existing = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if has_no_storage(x)}
         for storage in (x.untyped_storage() for x in tree_leaves(result) if has_no_storage(x)):
