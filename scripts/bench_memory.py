@@ -1,16 +1,21 @@
 """Peak memory of a training step, as it grows with length, and beside `lit-cp estimate`'s prediction.
 
 The model has four layers with Llama-8B's proportions. Each row runs in fresh processes. On CPUs the peak is that of
-the resident process. The DeepSpeed row, its tiled MLP and loss, needs `pip install deepspeed`.
+the resident process; the part `simulated` counts bytes on simulated H100s instead.
+The DeepSpeed row, its tiled MLP and loss, needs `pip install deepspeed`.
 """
 
 import argparse
 import gc
+import json
+import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -152,10 +157,28 @@ def estimates(tokens: int) -> None:
     print_table([f"{tokens:,} tokens", "Measured MB", "Estimated MB", "Error"], rows)
 
 
+def simulated(tokens: int) -> None:
+    """With 8 SMs, 50,000 tokens are cut into as many tiles as 800,000 are on an H100."""
+    scripts = Path(__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        job = [scripts / "simulated_memory.py", result, str(tokens)]
+        subprocess.run([scripts / "simulate-gpu", "--sms", "8", "2", *job], check=True)
+        found = json.loads(result.read_text())
+    rows = []
+    for name, (measured, estimated) in found.items():
+        device = (f"{measured['device'] / 1e6:.0f}", f"{estimated['device'] / 1e6:.0f}")
+        pinned = (f"{measured['pinned'] / 1e6:.1f}", f"{estimated['pinned'] / 1e6:.1f}")
+        rows.append((name, *device, f"{estimated['device'] / measured['device'] - 1:+.0%}", *pinned))
+    print_table([f"{tokens:,} tokens", "Peak MB", "Estimated", "Error", "Pinned MB", "Estimated"], rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=["growth", "linearity", "estimates"], default=["growth"])
+    parts = ["growth", "linearity", "estimates", "simulated"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["growth"])
     parser.add_argument("--tokens", type=int, default=4096, help="the shortest length; the others are multiples of it")
+    parser.add_argument("--simulated-tokens", type=int, default=50_000, help="the length on simulated cards")
     given = parser.parse_args()
     return_freed_memory()
     if "growth" in given.parts:
@@ -164,3 +187,5 @@ if __name__ == "__main__":
         linearity([given.tokens * multiple for multiple in (1, 3, 6, 10)])
     if "estimates" in given.parts:
         estimates(2 * given.tokens)
+    if "simulated" in given.parts:
+        simulated(given.simulated_tokens)
