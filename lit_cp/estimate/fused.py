@@ -14,7 +14,10 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.private import TorchDispatchMode, has_no_storage, saved_tensor_hooks, tree_leaves
+from lit_cp.transforms.anatomy import Block
 from lit_cp.transforms.fusion import Fusion
+from lit_cp.transforms.modules import Wrappers
+from lit_cp.transforms.rehearsal import Call
 
 # The aten operators that are not recomputed. An empty tensor stands for what another rank or a kernel has written.
 _NOT_RECOMPUTED = ("mm", "addmm", "bmm", "baddbmm", "convolution", "empty", "new_empty", "bernoulli", "native_dropout")
@@ -31,8 +34,8 @@ class AssumedFusion(Fusion):
     def compiled(self, key: Hashable) -> Any:
         return _as_if_compiled
 
-    def _try(self, case: Hashable, *trial: Any) -> None:  # type: ignore[override]
-        self._verdicts[case] = True
+    def wrappers(self, block: Block, call: Call, tiled: bool) -> Wrappers:
+        return dict.fromkeys(super().wrappers(block, call, tiled), _as_if_compiled)
 
 
 def _as_if_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
