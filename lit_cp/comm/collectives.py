@@ -128,7 +128,8 @@ def _start(
         "the gathered shape": shape(x.shape[scatter_dim], sum(sizes)),
         "the dtype": x.dtype,
     }
-    agreed = start_agreement(group, facts, "Only the size along gather_dim may differ, and gather_sizes must list it.")
+    advice = "Only the size along gather_dim may differ, and gather_sizes must list it."
+    agreed: Callable[[], object] = start_agreement(group, facts, advice)
     if check_first:
         agreed()
     mine = even_sizes(x.shape[scatter_dim], ranks)[rank]

@@ -95,9 +95,10 @@ class Passes:
 def _settings(anatomy: Anatomy, inputs: Mapping[str, Any], packing: Packing) -> list[object]:
     """All that decides, beside the layout and the weights' shapes, which options the mixers will pass."""
     device, embeddings = packing.device.type, inputs.get("inputs_embeds")
-    holders = (anatomy.model.config.get_text_config(), *(mixer.module for mixer in anatomy.mixers))
+    model: Any = anatomy.model
+    holders = (model.config.get_text_config(), *(mixer.module for mixer in anatomy.mixers))
     return [
-        type(anatomy.model).__name__,
+        type(model).__name__,
         torch.is_grad_enabled(),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         None if embeddings is None else embeddings.dtype,
