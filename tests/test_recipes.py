@@ -191,7 +191,14 @@ def test_gpu_check_runs_at_toy_size(tmp_path, parts):
     assert all(words in printed for words in parts.values())
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+
+
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page) and page != TUTORIAL
+]
 
 
 def run_examples_as_a_launched_job(page, name):
@@ -201,7 +208,7 @@ def run_examples_as_a_launched_job(page, name):
         mock.patch.dict(os.environ, LOCAL_RANK=str(torch.distributed.get_rank())),
         mock.patch.object(L, "Trainer", small),
     ):
-        blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+        blocks = python_blocks(page)
         for code in blocks:
             exec(code, names)
     return len(blocks)
@@ -211,3 +218,40 @@ def run_examples_as_a_launched_job(page, name):
 def test_the_manuals_examples_run(page, tmp_path):
     Module().model.save_pretrained(tmp_path)
     assert all(ranks.run(4, run_examples_as_a_launched_job, page, str(tmp_path)))
+
+
+def tutorial_losses(folder, script, ending, on_one_device=False):
+    """Run the tutorial's script with one of its endings, and return the losses that it prints, by step."""
+    os.chdir(folder)
+    names = {}
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(torch.distributed.get_rank())),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+    ):
+        exec(script, names)
+        if on_one_device:
+            fit = names["fit"]
+            names["fit"] = lambda rows, **_: fit(rows, devices=1, logger=False, enable_checkpointing=False)
+        exec(ending, names)
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", printed.getvalue())}
+
+
+@pytest.mark.slow
+def test_each_section_of_the_tutorial_prints_one_devices_losses(tmp_path):
+    script, *endings = python_blocks(TUTORIAL)
+    steps = []
+    for ending in endings:
+        devices = int(re.search(r"devices=(\d+)", ending)[1])
+        found = ranks.run(devices, tutorial_losses, tmp_path, script, ending)[0]
+        expected = ranks.run(1, tutorial_losses, tmp_path, script, ending, on_one_device=True)[0]
+        assert expected[3] < expected[0] - 0.1, "the losses must depend on the gradients"
+        assert found == pytest.approx({step: expected[step] for step in found}, abs=2e-5), ending
+        steps.append(list(found))
+    *whole_runs, stopped, resumed = steps
+    assert whole_runs == [[0, 1, 2, 3]] * 6
+    assert (stopped, resumed) == ([0, 1], [2, 3])
+
+
+def test_the_api_reference_has_every_public_name():
+    documented = re.findall(r"^::: lit_cp\.(\S+)", (ROOT / "docs" / "api.md").read_text(), re.M)
+    assert set(lit_cp.__all__) <= set(documented)
