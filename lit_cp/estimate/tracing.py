@@ -26,6 +26,7 @@ from lit_cp.transforms.layers import Setting
 from lit_cp.transforms.modules import is_stack, outermost, wrap_forward
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.pinned import Allocation, Arena
+from lit_cp.transforms.recompute import LARGEST_AHEAD
 
 # They allocate nothing and are many of attention's operators, and torch is slow to check them without storage.
 _IN_PLACE = {"aten::copy_", "aten::add_.Tensor", "aten::mul_.Tensor", "aten::index_add_"}
@@ -84,6 +85,8 @@ def trace(
             wrap_forward(block.module, partial(_first_of_kind if index == kind else _skipped, results, kind))
             for register in (block.module.register_forward_pre_hook, block.module.register_forward_hook):
                 register(lambda *_: marks.append((counter.live, counter.on_host)))
+        if options.activation_offload and len(kinds) > 1:
+            short.stacks[0][0].module.register_forward_hook(partial(_fetch_ahead, []))
         with counter:
             with torch.autocast("cpu", enabled=precision == "bf16-mixed", cache_enabled=False):
                 total = model(input_ids=ids, labels=ids).loss
@@ -91,6 +94,13 @@ def trace(
     kept, offloaded = ([after[i] - before[i] for before, after in zip(marks[::2], marks[1::2])] for i in (0, 1))
     further = 0 if options.activation_offload else sum(kept[kind] for at, kind in enumerate(kinds) if at != kind)
     return Activations(counter.peak + further, sum(offloaded[kind] for kind in kinds))
+
+
+def _fetch_ahead(held: list[Tensor], layer: object, inputs: object, out: Any) -> None:
+    """The first layer stands for later ones too, during whose backward the input of the layer before comes back."""
+    hidden = out[0] if isinstance(out, tuple) else out
+    if hidden.requires_grad and hidden.nbytes <= LARGEST_AHEAD:
+        hidden.register_hook(lambda grad: held.append(torch.empty_like(grad)))
 
 
 def _first_of_kind(results: dict[int, Any], kind: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

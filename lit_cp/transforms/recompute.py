@@ -16,7 +16,7 @@ from lit_cp.host_memory import HostMemoryError
 from lit_cp.transforms.options import Keep
 from lit_cp.transforms.pinned import Allocation, Arena
 
-_LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
+LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
 
 
 class Recomputation:
@@ -82,7 +82,7 @@ class Offload:
         self._api.current_stream().wait_stream(self._side)
         x, stored.fetched, self._leaving = stored.fetched, None, None
         earlier = None if stored.earlier is None else stored.earlier()
-        if earlier is not None and earlier.nbytes <= _LARGEST_AHEAD:
+        if earlier is not None and earlier.nbytes <= LARGEST_AHEAD:
             self._fetch(earlier)
         assert x is not None
         return x
