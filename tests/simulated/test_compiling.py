@@ -18,5 +18,5 @@ def test_the_main_jobs_fused_kernels_build_for_sm_90(tmp_path):
     )
     assert run.returncode == 0 and not any(words in run.stdout for words in FALLBACKS), run.stdout
     kernels = " ".join(re.findall(r"built (\w+) for sm_90", run.stdout))
-    assert all(operator in kernels for operator in ("rsqrt", "silu", "logsumexp")), kernels
+    assert all(operator in kernels for operator in ("rsqrt", "silu", "softmax")), kernels
     assert column(tmp_path)[-1] < column(tmp_path)[0]
