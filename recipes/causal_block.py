@@ -68,6 +68,11 @@ if __name__ == "__main__":
     given = parser.parse_args()
     strategy = lit_cp.ContextParallelStrategy(tensor_parallel_size=given.tensor, ulysses_size=1)
     trainer = L.Trainer(
-        strategy=strategy, devices=given.devices, max_epochs=1, logger=False, enable_checkpointing=False
+        strategy=strategy,
+        devices=given.devices,
+        precision="bf16-mixed" if torch.cuda.is_available() else "32-true",
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
     )
     trainer.fit(Transformer(), batches(given.steps))

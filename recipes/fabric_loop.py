@@ -18,7 +18,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=20)
     given = parser.parse_args()
 
-    fabric = L.Fabric(strategy=lit_cp.FabricContextParallelStrategy(), devices=given.devices)
+    fabric = L.Fabric(
+        strategy=lit_cp.FabricContextParallelStrategy(),
+        devices=given.devices,
+        precision="bf16-mixed" if torch.cuda.is_available() else "32-true",
+    )
     fabric.launch()
     config = LlamaConfig(
         vocab_size=64, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4

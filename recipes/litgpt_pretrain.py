@@ -49,6 +49,11 @@ if __name__ == "__main__":
     L.seed_everything(0)
     strategy = lit_cp.ContextParallelStrategy(activation_checkpointing="keep_attention")
     trainer = L.Trainer(
-        strategy=strategy, devices=given.devices, max_epochs=1, logger=False, enable_checkpointing=False
+        strategy=strategy,
+        devices=given.devices,
+        precision="bf16-mixed" if torch.cuda.is_available() else "32-true",
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
     )
     trainer.fit(LanguageModel(given.tokens), batches(given.steps, given.tokens))

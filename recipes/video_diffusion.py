@@ -92,7 +92,12 @@ if __name__ == "__main__":
     given = parser.parse_args()
     L.seed_everything(0)
     trainer = L.Trainer(
-        strategy="lit_cp_ulysses", devices=given.devices, max_epochs=1, logger=False, enable_checkpointing=False
+        strategy="lit_cp_ulysses",
+        devices=given.devices,
+        precision="bf16-mixed" if torch.cuda.is_available() else "32-true",
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
     )
     model = VideoDiffusion()
     trainer.fit(model, batches(given.steps))
