@@ -8,6 +8,7 @@ from lit_cp.cli.model_flags import add_model_flags, model_settings
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp check`. It exits with status 1 if context parallelism is refused, and otherwise only reports."""
     parser = argparse.ArgumentParser(prog="lit-cp check", description=__doc__)
     add_model_flags(parser)
     parser.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="default: %(default)s")
@@ -38,6 +39,7 @@ def main(arguments: list[str]) -> None:
     for claim, effect in proof.doubted:
         print(f"  without its {claim}: otherwise {effect}")
     faults = find_tensor_faults(model, options.tensor_parallel_size)
+    # `faults` maps each kind of layer to the reason that it cannot be sharded, or to None.
     verdict = "exact" if None in faults.values() else "no layer can be sharded, so use tensor_parallel_size=1"
     sharded = [region for region in anatomy.regions if faults.get(region.kind, "") is None]
     if any(has_lora_variant(region.child(name)) for region in sharded for name in region.styles):
@@ -46,6 +48,6 @@ def main(arguments: list[str]) -> None:
     for kind, fault in sorted(faults.items()):
         print(f"  {kind}: {'sharded' if fault is None else f'left whole, since {fault}'}")
     if not options.no_fuse:
-        sys.stdout.flush()
+        sys.stdout.flush()  # compiling is slow, so show the verdicts so far
         fault = find_fusion_fault(model)
         print(f"fusion, on this CPU: {'exact' if fault is None else f'left out, since {fault}'}")

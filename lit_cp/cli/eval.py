@@ -21,6 +21,7 @@ _FLAGS = {
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp eval`, as a validation with the Trainer that `lit-cp fit` would build."""
     quieten()
     cli = build(_as_fit_flags(arguments), __doc__)
     trainer, model, data = cli.trainer, cli.model, cli.datamodule
@@ -43,6 +44,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _as_fit_flags(arguments: list[str]) -> list[str]:
+    """Translate this command's arguments into those of `lit-cp fit`, with logging and checkpoints off."""
     parser = argparse.ArgumentParser(
         prog="lit-cp eval",
         description=__doc__,
@@ -60,6 +62,8 @@ def _as_fit_flags(arguments: list[str]) -> list[str]:
     if not options.data.strip():
         parser.error("DATA is empty. Give a file, a folder, a glob or a hub id.")
     given = [f"{flag}={value}" for flag, value in vars(options).items() if flag.startswith("--") and value is not None]
-    given += ["--model.trust_remote_code=true"] if options.trust_remote_code else []
+    if options.trust_remote_code:
+        given.append("--model.trust_remote_code=true")
+    # These come last, so that they override a --config that was written for training.
     fixed = ["--data.path=null", "--model.lora=null", "--trainer.logger=false", "--trainer.enable_checkpointing=false"]
     return [*others, *given, *fixed, f"--model.name={options.model}", f"--data.val_path={options.data}"]

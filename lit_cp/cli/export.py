@@ -6,6 +6,7 @@ from lit_cp.strategy import signals
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp export`. torch is imported only once the arguments are parsed, so that --help is quick."""
     parser = argparse.ArgumentParser(prog="lit-cp export", description=__doc__)
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a path or URL; from a run, the newest is taken")
     parser.add_argument("out", metavar="OUT", help="the folder to write, or with --lightning the file")
@@ -31,5 +32,7 @@ def main(arguments: list[str]) -> None:
             trusted = options["trust_remote_code"]
             checkpoint = export_lightning(options["source"], options["out"], trust_remote_code=trusted)
         else:
-            checkpoint = export(**options | {"dtype": options["dtype"] and getattr(torch, options["dtype"])})
+            if options["dtype"] is not None:
+                options["dtype"] = getattr(torch, options["dtype"])
+            checkpoint = export(**options)
     print(f"exported {checkpoint} to {options['out']}")

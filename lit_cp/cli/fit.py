@@ -7,6 +7,7 @@ from lit_cp.finetune.metrics import plot
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp fit`: check the data, train, validate, and print where the results are."""
     quieten()
     cli = build(arguments, __doc__)
     trainer, model, data = cli.trainer, cli.model, cli.datamodule
@@ -15,7 +16,8 @@ def main(arguments: list[str]) -> None:
     check_limits(model.config, [*training.corpora, *validation.corpora], data.seq_len)
 
     trainer.fit(model, datamodule=data, ckpt_path=cli.config.ckpt_path)
-    if len(validation) and trainer.limit_val_batches and getattr(model, "validated_at", None) != trainer.global_step:
+    is_validated = getattr(model, "validated_at", None) == trainer.global_step  # with the final weights
+    if len(validation) and trainer.limit_val_batches and not is_validated:
         trainer.validate(model, datamodule=data, verbose=False)
     if "val_loss" in trainer.callback_metrics:
         trainer.print(f"validation loss: {trainer.callback_metrics['val_loss']:.4f}")

@@ -1,6 +1,7 @@
 """Show the documents, tokens and lengths that training would read."""
 
 import argparse
+import math
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,11 @@ if TYPE_CHECKING:
     from lit_cp.finetune.data.corpus import Corpus
 
 SHOWN = 300  # tokens of the first document, and of a prompt within it
+BAR_WIDTH = 40  # of the longest bar in the histogram
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp inspect`. It builds the same cache that training then reads."""
     parser = argparse.ArgumentParser(prog="lit-cp inspect", description=__doc__)
     add = parser.add_argument
     add("path", nargs="*", metavar="DATA", help="files, folders, globs or hub ids; default: the built-in text")
@@ -37,39 +40,49 @@ def main(arguments: list[str]) -> None:
 
     data = TextData(options.pop("path") or None, **options)
     for index, corpus in enumerate(data.corpora):
-        print("\n" * bool(index) + corpus.describe())
+        if index:
+            print()
+        print(corpus.describe())
         summary = corpus.summary
         if not summary.pairs:
             fill = summary.tokens / summary.sequences / data.seq_len
             print(f"Sequences of up to {data.seq_len:,} tokens are {fill:.1%} full.")
         print("\n     tokens  documents")
         for limit, count in sorted(summary.lengths.items()):
-            print(f"{f'<= {limit:,}':>11}  {count:9,}  {'#' * -(-40 * count // max(summary.lengths.values()))}")
-        print(
-            f"\nThe first document begins, with what is not learnt in [brackets]:\n{_preview(corpus, data.tokenizer)}"
-        )
+            bar = "#" * math.ceil(BAR_WIDTH * count / max(summary.lengths.values()))
+            print(f"{f'<= {limit:,}':>11}  {count:9,}  {bar}")
+        print("\nThe first document begins, with what is masked from the loss in [brackets]:")
+        print(_preview(corpus, data.tokenizer))
 
 
 def _preview(corpus: "Corpus", tokenizer: "PreTrainedTokenizerBase") -> str:
-    """The middle of a long prompt is left out, so that what is learnt is always seen."""
-    row, shown, room = corpus.rows[0], [], SHOWN
-    length, placeholders = row["lengths"][0], corpus.vision.sight.placeholders if corpus.vision else ()
-    for is_learnt, run in groupby(zip(row["ids"][:length].tolist(), row["learnt"]), lambda token: token[1]):
+    """Decode the start of the first document, with masked tokens in brackets.
+
+    The middle of a long prompt is left out, so that some of what is trained on is always seen.
+    """
+    from lit_cp.finetune.data.corpus import LOSS_MASK
+
+    row = corpus.rows[0]
+    first_document = row["ids"][: row["lengths"][0]].tolist()
+    placeholders = corpus.vision.sight.placeholders if corpus.vision else ()
+    shown = []
+    remaining = SHOWN
+    for has_loss, run in groupby(zip(first_document, row[LOSS_MASK]), lambda token: token[1]):
         ids = [token for token, _ in run]
-        if is_learnt:
-            shown.append(tokenizer.decode(ids[:room]))
-            room -= len(ids)
+        if has_loss:
+            shown.append(tokenizer.decode(ids[:remaining]))
+            remaining -= len(ids)
         else:
             ids = _counted(ids, placeholders, tokenizer)
             parts = [ids] if len(ids) <= SHOWN else [ids[: SHOWN // 2], ids[-SHOWN // 2 :]]
             shown.append(f"[{' ... '.join(tokenizer.decode(part) for part in parts)}]")
-        if room <= 0:
+        if remaining <= 0:
             break
     return "".join(shown)
 
 
 def _counted(ids: list[int], placeholders: tuple[int, ...], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """An image's run of placeholders becomes one, and their number."""
+    """Replace each run of image tokens by one of them and their number, as in "<image>*576"."""
     short = []
     for token, run in groupby(ids):
         if (count := len(list(run))) > 1 and token in placeholders:

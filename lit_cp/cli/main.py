@@ -20,6 +20,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    """Run the `main` of the module in `lit_cp.cli` that the first argument names. Only that command is imported."""
     parser = argparse.ArgumentParser(
         prog="lit-cp",
         usage="lit-cp COMMAND [ARGS]",
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     try:
-        # From before the slow imports, so that a warning during start-up still leads to a checkpoint.
+        # From before the slow imports, so that a preemption signal during start-up still leads to a checkpoint.
         with signals.listening([signal.SIGUSR1] if command == "fit" else []):
             import_module(f"lit_cp.cli.{command}").main(sys.argv[2:])
     except Exception as error:

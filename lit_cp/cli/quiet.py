@@ -12,6 +12,7 @@ _NOISE = (
 
 
 def quieten() -> None:
+    """Filter those warnings and Lightning's info messages, for the rest of the process."""
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")

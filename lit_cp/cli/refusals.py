@@ -10,7 +10,11 @@ _EXPECTED = re.compile(r"Expected a (?:<class '|typing\.Literal)?(.*?)(?:'>)?$")
 
 
 def is_refusal(error: Exception) -> bool:
-    """Otherwise it may be a bug, and its traceback is needed."""
+    """Return whether `error` is about the user's input. Any other may be a bug, and its traceback is needed.
+
+    Errors of the operating system and Lightning's misconfigurations are. A ValueError or FloatingPointError is only if
+    lit_cp or Lightning raised it.
+    """
     if isinstance(error, OSError) or type(error).__name__ == "MisconfigurationException":
         return True
     packages = [Path(spec.origin).parent for spec in map(find_spec, ("lit_cp", "lightning")) if spec and spec.origin]
@@ -19,7 +23,10 @@ def is_refusal(error: Exception) -> bool:
 
 
 def one_line(message: str) -> str:
-    """jsonargparse reports a tree, with a branch for each type that it tried. This keeps the key and the reasons."""
+    """Reduce an error of jsonargparse to the key and the reasons.
+
+    It reports a tree, with a branch for each type that it tried.
+    """
     *path, innermost = re.split(r'Parser key "(.*?)":', message)
     key = ".".join(path[1::2])
     lines = [line.strip().removeprefix("- ") for line in innermost.splitlines()]

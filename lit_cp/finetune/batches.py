@@ -10,23 +10,32 @@ from lit_cp.finetune.pretrained import has_tower
 
 
 def model_inputs(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
-    """All but the labels."""
+    """Return the keyword arguments of the model's forward for `batch`, without the labels.
+
+    For a model with multimodal RoPE, as Qwen3-VL, a batch with images gets positions that restart at each document.
+    """
     inputs = {name: x for name, x in batch.items() if name not in ("labels", "rejected")}
     if any(name.startswith("pixel_values") for name in inputs):
         if not has_tower(model):
             raise ValueError(
-                "The batch has images, and the model has no tower to read them. Name a vision-language model, and "
+                "The batch has images, and the model has no vision encoder. Name a vision-language model, and "
                 "give its TextData to the Trainer as its datamodule, or set with_tower."
             )
         owner = next((part for part in model.modules() if hasattr(type(part), "get_rope_index")), None)
         if owner is not None and "position_ids" in inputs and inputs["position_ids"].ndim == 2:
-            inputs["position_ids"] = _with_rotary_rows(owner, inputs)
+            inputs["position_ids"] = _mrope_positions(owner, inputs)
     return inputs | {"use_cache": False}
 
 
-def _with_rotary_rows(owner: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """`[4, batch, tokens]`: the text's positions, then the model's own three rows, restarted at each document."""
+def _mrope_positions(owner: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """Return `[4, batch, tokens]`: the text positions, then M-RoPE's time, height and width.
+
+    `owner.get_rope_index` counts along the whole packed row, so each document's first value is subtracted.
+    """
     wanted = inspect.signature(owner.get_rope_index).parameters
-    rotary, text = owner.get_rope_index(**{k: x for k, x in inputs.items() if k in wanted})[0], inputs["position_ids"]
+    arguments = {name: value for name, value in inputs.items() if name in wanted}
+    rotary = owner.get_rope_index(**arguments)[0]  # [3, batch, tokens]
+    text = inputs["position_ids"]  # [batch, tokens]
     starts = torch.arange(text.shape[1], device=text.device) - text  # of each token's document
-    return torch.cat([text[None], rotary - rotary.gather(2, starts.clamp(min=0).expand_as(rotary))])
+    at_start = rotary.gather(2, starts.clamp(min=0).expand_as(rotary))
+    return torch.cat([text[None], rotary - at_start])

@@ -9,9 +9,14 @@ from lit_cp.finetune.data.corpus import Corpus
 
 
 def check_limits(config: PreTrainedConfig, corpora: Sequence[Corpus], seq_len: int) -> None:
+    """Refuse data with token ids beyond the model's vocabulary, or documents beyond its positions.
+
+    A model with rotary embeddings can run past its positions, so it only gets a warning.
+    """
     config = config.get_text_config()
+    vocabulary = getattr(config, "vocab_size", None) or 2**31
     for corpus in corpora:
-        if corpus.summary.highest_token >= (vocabulary := getattr(config, "vocab_size", None) or 2**31):
+        if corpus.summary.highest_token >= vocabulary:
             raise ValueError(
                 f"{corpus.source} has the token {corpus.summary.highest_token:,}, but the model embeds only "
                 f"{vocabulary:,}. Give the model the tokenizer that it was made with, or resize its embeddings."

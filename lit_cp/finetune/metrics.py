@@ -24,10 +24,10 @@ UPLOAD_SECONDS = 60
 
 
 class MetricsFile(Logger):
-    """Keeps the rows of earlier attempts, which Lightning's CSVLogger would delete. `folder` may be an fsspec URL.
+    """A logger that writes metrics.csv, and keeps the rows of earlier attempts, which CSVLogger would delete.
 
-    On a disk each row is appended at once. An object store cannot append, so there the file is written again at most
-    once a minute, with each checkpoint, and at the end.
+    `folder` may be an fsspec URL. On a disk each row is appended at once. An object store cannot append, so there the
+    file is written again at most once a minute, with each checkpoint, and at the end.
     """
 
     name, version = "", ""
@@ -48,14 +48,15 @@ class MetricsFile(Logger):
         return self._folder
 
     def beside(self, name: str) -> Path | str:
-        """The path, or the URL, of a file in the run's folder."""
+        """Return the path, or the URL, of a file in the run's folder."""
         return Path(self._folder, name) if self._is_local else f"{self._folder.rstrip('/')}/{name}"
 
     def log_hyperparams(self, *args: object, **kwargs: object) -> None:
-        """They are in config.yaml."""
+        """Do nothing: they are in config.yaml."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Add a row. Its `attempt` is one more than the highest in the file when this job first logged."""
         if self._attempt is None:
             self._attempt = max((int(float(row.get("attempt") or 0)) for row in self.rows()), default=-1) + 1
         row = {"step": step, **{name: float(value) for name, value in metrics.items()}, "attempt": self._attempt}
@@ -74,24 +75,27 @@ class MetricsFile(Logger):
         self._rewrite()
 
     def rows(self) -> list[dict[str, str]]:
+        """Read the rows that have been written so far, by any attempt."""
         if not self._files.exists(path := f"{self._inside}/metrics.csv"):
             return []
         with self._files.open(path, "r", newline="", encoding="utf-8-sig") as stream:
             return [row for row in csv.DictReader(stream) if None not in row.values()]  # a kill may have cut the last
 
     def write(self, name: str, contents: bytes) -> None:
-        """The file is never seen half written."""
+        """Write a file in the run's folder under another name and move it, so that it is never seen half written."""
         self._files.makedirs(self._inside, exist_ok=True)
-        self._files.pipe_file(partial := f"{self._inside}/{name}.partial", contents)
+        partial = f"{self._inside}/{name}.partial"
+        self._files.pipe_file(partial, contents)
         self._files.mv(partial, f"{self._inside}/{name}")
 
     def _rewrite(self) -> None:
-        """With the waiting rows, and any columns that they add."""
+        """Write the whole file again, with the waiting rows and any columns that they add."""
         if not self._waiting:
             return
         rows: list[Mapping[str, object]] = [*self.rows(), *self._waiting]
         self._columns = list(dict.fromkeys(name for row in rows for name in row))
-        writer = csv.DictWriter(text := io.StringIO(), self._columns)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns)
         writer.writeheader()
         writer.writerows(rows)
         self.write("metrics.csv", text.getvalue().encode())
@@ -99,14 +103,18 @@ class MetricsFile(Logger):
 
 
 def plot(metrics: MetricsFile) -> Path | str:
-    """The training loss by step, and the validation loss by position in the document, before training and after."""
+    """Write loss.png, and return its path or URL.
+
+    It has the training loss by step, and the validation loss by position in the document, before training and after.
+    """
     from matplotlib.figure import Figure
 
     rows, figure = metrics.rows(), Figure(figsize=(11, 4), layout="constrained")
     training, validation = figure.subplots(1, 2)
     _plot_training(training, rows)
     _plot_positions(validation, next((row for row in reversed(rows) if row.get("val_loss")), {}))
-    figure.savefig(image := io.BytesIO(), dpi=110, format="png")
+    image = io.BytesIO()
+    figure.savefig(image, dpi=110, format="png")
     metrics.write("loss.png", image.getvalue())
     return metrics.beside("loss.png")
 

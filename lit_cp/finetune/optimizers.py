@@ -13,7 +13,7 @@ from lit_cp.strategy.optimizers import prepare
 
 
 def class_named(setting: str, name: str, home: ModuleType, base: type) -> Any:
-    """`name` is a class in `home`, or a dotted path."""
+    """Import the subclass of `base` that `model.<setting>` names: a class in `home`, or a dotted path."""
     module, _, last = name.rpartition(".")
     try:
         kind = getattr(import_module(module) if module else home, last)
@@ -27,8 +27,14 @@ def class_named(setting: str, name: str, home: ModuleType, base: type) -> Any:
     return kind
 
 
-def build_optimizer(model: Any, name: str, arguments: dict[str, Any], lr: float, weight_decay: float) -> Optimizer:
-    """Matrices decay, and norms and biases do not. Muon takes the layers' matrices, and leaves the rest to AdamW."""
+def build_optimizer(
+    model: nn.Module, name: str, arguments: dict[str, Any], lr: float, weight_decay: float
+) -> Optimizer:
+    """Build the optimizer `name` for the model's trainable parameters.
+
+    Matrices get weight decay, and norms and biases do not. Muon takes the layers' matrices, and leaves the rest to
+    AdamW.
+    """
     kind = class_named("optimizer", name, torch.optim, Optimizer)
     if twice := sorted(arguments.keys() & {"lr", "weight_decay"}):
         raise ValueError(f"model.optimizer_args has {twice[0]}. Give it as model.{twice[0]}.")
@@ -51,18 +57,29 @@ def build_optimizer(model: Any, name: str, arguments: dict[str, Any], lr: float,
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if kind is not torch.optim.Muon:
         return make(kind, trained, arguments)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    tables: list[Any] = [part for part in model.modules() if part is head or isinstance(part, nn.Embedding)]
-    ends = {parameter for part in tables for parameter in part.parameters()}
-    matrices = {parameter: None for parameter in trained if parameter.ndim == 2 and parameter not in ends}
+    embeddings = _embedding_parameters(model)
+    # A dict, since `in` on a list of tensors would compare their values.
+    matrices = dict.fromkeys(p for p in trained if p.ndim == 2 and p not in embeddings)
     if not matrices:
         raise ValueError("Muon updates the matrices inside the layers, and none is trained. Use AdamW.")
-    muon, rest = make(kind, list(matrices), arguments), [p for p in trained if p not in matrices]
+    muon = make(kind, list(matrices), arguments)
+    rest = [p for p in trained if p not in matrices]
     return Combined([muon, make(torch.optim.AdamW, rest, {})]) if rest else muon
 
 
+def _embedding_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters of the embedding tables and of the LM head."""
+    get_head = getattr(model, "get_output_embeddings", None)
+    head = get_head() if get_head else None
+    tables = [part for part in model.modules() if isinstance(part, nn.Embedding) or part is head]
+    return {parameter for table in tables for parameter in table.parameters()}
+
+
 class Combined(Optimizer):
-    """Optimizers of different parameters as one, since Lightning's automatic optimisation takes no more."""
+    """Several optimizers of different parameters as one, since Lightning's automatic optimisation takes only one.
+
+    It owns the parameter groups and the state, so schedulers and checkpoints see an ordinary optimizer.
+    """
 
     def __init__(self, parts: list[Optimizer]) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})

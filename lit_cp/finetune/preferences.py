@@ -8,12 +8,13 @@ from lit_cp.transforms.outputs import IGNORED
 
 
 def pair_margins(log_ratios: Tensor, labels: Tensor, rejected: Tensor) -> Tensor:
-    """For each pair, how much more the model prefers its chosen answer than the reference does, in nats.
+    """Return, for each pair, how much more the model prefers its chosen answer than the reference does, in nats.
 
     All three are `[1, tokens]`. `log_ratios` is each token's log-probability less the reference's, and `rejected` is
-    true on the second half of each pair. A pair with no labels only evens the data ranks out, and is left out.
+    true on the second half of each pair. A fully masked pair only pads a data-parallel rank, and is left out.
     """
     log_ratios, labels, rejected = log_ratios[0], labels[0], rejected[0]
+    # Each token's pair: a new one begins wherever a rejected answer ends.
     pair = F.pad(rejected[:-1] & ~rejected[1:], (1, 0)).cumsum(0)
     members = pair == torch.arange(int(pair[-1]) + 1, device=pair.device)[:, None]  # [pairs, tokens]
     margins = (torch.where(rejected, -log_ratios, log_ratios) * members).sum(1)
@@ -21,4 +22,5 @@ def pair_margins(log_ratios: Tensor, labels: Tensor, rejected: Tensor) -> Tensor
 
 
 def pair_losses(margins: Tensor, beta: float) -> Tensor:
+    """Return each pair's DPO loss."""
     return -F.logsigmoid(beta * margins)

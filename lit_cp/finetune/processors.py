@@ -19,14 +19,16 @@ _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video
 
 
 class Sight(NamedTuple):
+    """What a vision-language checkpoint's JSON files say of its processor. Its repr is part of the corpus cache key."""
+
     template: str | None  # the processor's chat template
-    placeholders: tuple[int, ...]  # the tokens whose embeddings the tower's features replace
+    placeholders: tuple[int, ...]  # the tokens whose embeddings the vision encoder's features replace
     has_causal_lm: bool  # AutoModelForCausalLM loads it too, and so its tokenizer may serve it alone
     settings: str  # of the processor and its parts
 
 
 def sight_of(name: str | None, revision: str | None) -> Sight | None:
-    """None unless `name` is a vision-language model."""
+    """Read the processor's settings for a folder or hub model. Return None unless it is a vision-language model."""
     return None if name is None else once_a_node(name, f"sight at {revision}", partial(_read_sight, name, revision))
 
 
@@ -50,6 +52,7 @@ def _read_sight(name: str, revision: str | None, local_files_only: bool) -> Sigh
 
 
 def load_processor(name: str, trust_remote_code: bool, revision: str | None) -> ProcessorMixin:
+    """Load the processor of a folder or hub model. One that cannot read images is refused, with the fix."""
     load = partial(AutoProcessor.from_pretrained, name, trust_remote_code=trust_remote_code, revision=revision)
     advice = "Save the model's own there with processor.save_pretrained."
     try:

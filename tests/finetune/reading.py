@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from lit_cp.finetune.data.corpus import Corpus
+from lit_cp.finetune.data.corpus import LOSS_MASK, Corpus
 from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.tokens import Encoder
 from lit_cp.finetune.pretrained import byte_tokenizer
@@ -22,9 +22,9 @@ def corpus_of(path, seq_len=2048, tokenizer=TOKENIZER, **options):
 
 
 def documents(corpus):
-    """Each piece's tokens, and which of them are learnt."""
+    """Each piece's tokens, and which of them are in the loss mask."""
     for row in corpus.rows:
-        yield from zip(*(np.split(row[name], row["lengths"].cumsum()[:-1]) for name in ("ids", "learnt")))
+        yield from zip(*(np.split(row[name], row["lengths"].cumsum()[:-1]) for name in ("ids", LOSS_MASK)))
 
 
 def texts(corpus, tokenizer=TOKENIZER):
@@ -32,15 +32,15 @@ def texts(corpus, tokenizer=TOKENIZER):
 
 
 def turns(corpus, tokenizer=TOKENIZER):
-    """Each run of learnt tokens, after all that the model sees before it."""
+    """Each run of tokens in the loss mask, after all that the model sees before it."""
     found = []
-    for ids, learnt in documents(corpus):
-        edges = np.flatnonzero(np.diff(np.r_[0, learnt, 0])).reshape(-1, 2)
+    for ids, loss_mask in documents(corpus):
+        edges = np.flatnonzero(np.diff(np.r_[0, loss_mask, 0])).reshape(-1, 2)
         found += [(tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:stop])) for start, stop in edges]
     return sorted(found)
 
 
-def learnt(corpus, tokenizer=TOKENIZER):
+def loss_texts(corpus, tokenizer=TOKENIZER):
     return sorted(reply for _, reply in turns(corpus, tokenizer))
 
 

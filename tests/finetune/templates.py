@@ -1,4 +1,4 @@
-"""Small chat templates with the habits of real ones, each with what a model generates under it, written out."""
+"""Small chat templates with the conventions of real ones, each with what a model generates under it, written out."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from lit_cp.finetune.pretrained import byte_tokenizer
 SPECIAL = ["<bos>", "<turn>", "<end>", "<said>", "<user>", "<assistant>", "<tool>", "<called>", "<done>"]
 
 
-class Habit(NamedTuple):
+class Convention(NamedTuple):
     template: str
     generated: Callable[[str, str, str], str]  # from a turn's thought, text and calls
 
@@ -47,29 +47,33 @@ def _thinking(ending):
     return lambda thought, text, calls: f"<think>{thought}</think>{text}{calls}{ending}"
 
 
-HABITS = {
-    "keeps thoughts": Habit(_template(f"<turn>assistant:{_THOUGHT}{_BODY}<end>;"), _thinking("<end>")),
-    "drops earlier thoughts": Habit(_template(f"<turn>assistant:{_RECENT_THOUGHT}{_BODY}<end>;"), _thinking("<end>")),
-    "opens the thought in the prompt": Habit(
+CONVENTIONS = {
+    "keeps thoughts": Convention(_template(f"<turn>assistant:{_THOUGHT}{_BODY}<end>;"), _thinking("<end>")),
+    "drops earlier thoughts": Convention(
+        _template(f"<turn>assistant:{_RECENT_THOUGHT}{_BODY}<end>;"), _thinking("<end>")
+    ),
+    "opens the thought in the prompt": Convention(
         _template(f"<turn>assistant:{_RECENT_THOUGHT}{_BODY}<end>;", prompt="<turn>assistant:<think>"),
         lambda thought, text, calls: f"{thought}</think>{text}{calls}<end>",
     ),
-    "two closers": Habit(_template(f"<turn>assistant:{_THOUGHT}{_BODY}<said><end>"), _thinking("<said><end>")),
-    "no closer": Habit(
+    "two closers": Convention(_template(f"<turn>assistant:{_THOUGHT}{_BODY}<said><end>"), _thinking("<said><end>")),
+    "no closer": Convention(
         _template(f"<assistant>{_RECENT_THOUGHT}{_BODY}", "<{{ m.role }}>{{ m.content }}", "<assistant>"),
         lambda thought, text, calls: f"<think>{thought}</think>{text}{calls}{'<tool>' if calls else '<user>'}",
     ),
-    "another closer for the last turn": Habit(
+    "another closer for the last turn": Convention(
         _template(
             f"<turn>assistant:{_THOUGHT}{_BODY}"
             "{{ '<called>' if m.tool_calls else '<done>' if loop.last and not add_generation_prompt else '<end>' }}"
         ),
         lambda thought, text, calls: f"<think>{thought}</think>{text}{calls}{'<called>' if calls else '<done>'}",
     ),
-    "ends the conversation": Habit(
+    "ends the conversation": Convention(
         _template(f"<turn>assistant:{_THOUGHT}{_BODY}<end>;", ending="{{ eos_token }}"), _thinking("<end>")
     ),
-    "arguments as text": Habit(_template(f"<turn>assistant:{_THOUGHT}{_TEXT_ARGUMENTS}<end>;"), _thinking("<end>")),
+    "arguments as text": Convention(
+        _template(f"<turn>assistant:{_THOUGHT}{_TEXT_ARGUMENTS}<end>;"), _thinking("<end>")
+    ),
 }
 OWN_THOUGHT_TAGS = _template(
     "<turn>assistant:{% if m.thinking %}<said>hm\n{{ m.thinking }}\n<done>{% endif %}" + _BODY + "<end>",

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lit_cp.finetune.data import TextData, room, template
+from lit_cp.finetune.data import TextData, length_limit, template
 from lit_cp.finetune.data.records import DataError
 from lit_cp.finetune.pretrained import END_OF_TEXT
-from tests.finetune.reading import assistant, corpus_of, documents, json_lines, learnt, texts, turns, user
+from tests.finetune.reading import assistant, corpus_of, documents, json_lines, loss_texts, texts, turns, user
 from tests.finetune.templates import (
-    HABITS,
+    CONVENTIONS,
     MARKED,
     OWN_THOUGHT_TAGS,
     STRIPS_EVERY_THOUGHT,
@@ -19,14 +19,14 @@ from tests.finetune.templates import (
 )
 
 TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": {"type": "object"}}}]
-# For each of the assistant's turns: its calls, whether it thinks, and whether it is learnt.
+# For each of the assistant's turns: its calls, whether it thinks, and whether it is in the loss mask.
 SHAPES = st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.booleans()), max_size=12)
 
 
 def conversation(shapes):
     messages = [{"role": "system", "content": "Be brief."}, user("first")]
-    for number, (calls, thinks, is_learnt) in enumerate([*shapes, (0, True, True)]):
-        turn = assistant("" if calls == 1 else f"answer {number}", weight=int(is_learnt))
+    for number, (calls, thinks, has_loss) in enumerate([*shapes, (0, True, True)]):
+        turn = assistant("" if calls == 1 else f"answer {number}", weight=int(has_loss))
         if thinks:
             turn["reasoning_content"] = f"thought {number}"
         if calls:
@@ -43,17 +43,19 @@ def with_text_arguments(messages):
     return messages
 
 
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("name", CONVENTIONS)
 @settings(max_examples=8)
 @given(SHAPES, st.booleans())
 @example([(1, True, True)] * 9 + [(0, True, True), (2, False, True)], True)
-def test_each_turn_is_learnt_as_generated_after_the_prompt_that_it_is_served(tmp_path_factory, name, shapes, as_text):
-    messages, tokenizer = conversation(shapes), tokenizer_with(HABITS[name].template)
+def test_each_turn_is_trained_on_as_generated_after_the_prompt_that_it_is_served(
+    tmp_path_factory, name, shapes, as_text
+):
+    messages, tokenizer = conversation(shapes), tokenizer_with(CONVENTIONS[name].template)
     served = with_text_arguments(messages) if name == "arguments as text" else messages
     expected = [
         (
             tokenizer.apply_chat_template(served[:index], TOOLS, add_generation_prompt=True, tokenize=False),
-            HABITS[name].generated(turn.get("reasoning_content", ""), turn["content"], written_calls(turn)),
+            CONVENTIONS[name].generated(turn.get("reasoning_content", ""), turn["content"], written_calls(turn)),
         )
         for index, turn in enumerate(messages)
         if turn.get("weight")
@@ -71,8 +73,8 @@ def test_a_templates_own_marks_give_transformers_mask(tmp_path):
     assert ids.tolist() == expected["input_ids"] and mask.tolist() == expected["assistant_masks"]
 
 
-def test_a_thought_is_learnt_however_it_is_written(tmp_path):
-    tokenizer = tokenizer_with(HABITS["drops earlier thoughts"].template)
+def test_a_thought_is_trained_on_however_it_is_written(tmp_path):
+    tokenizer = tokenizer_with(CONVENTIONS["drops earlier thoughts"].template)
     replies = [
         assistant("<think>\nhm\n</think>\n\nNo."),
         assistant("No.", reasoning_content="hm"),
@@ -80,13 +82,13 @@ def test_a_thought_is_learnt_however_it_is_written(tmp_path):
         assistant([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "No."}]),
     ]
     path = json_lines(tmp_path / "a.jsonl", *({"messages": [user("91?"), reply] * 2} for reply in replies))
-    assert learnt(corpus_of(path, 2048, tokenizer), tokenizer) == ["<think>hm</think>No.<end>"] * 8
+    assert loss_texts(corpus_of(path, 2048, tokenizer), tokenizer) == ["<think>hm</think>No.<end>"] * 8
 
 
-def test_a_thought_is_learnt_though_the_template_never_writes_one(tmp_path):
+def test_a_thought_is_trained_on_though_the_template_never_writes_one(tmp_path):
     tokenizer = tokenizer_with(STRIPS_EVERY_THOUGHT)
     path = json_lines(tmp_path / "a.jsonl", {"messages": conversation([(1, True, True)])})
-    assert learnt(corpus_of(path, 2048, tokenizer), tokenizer) == [
+    assert loss_texts(corpus_of(path, 2048, tokenizer), tokenizer) == [
         "<think>\nthought 1\n</think>\n\nanswer 1<end>",
         'thought 0\n</think>\n\nstock({"part": 0})<end>',
     ]
@@ -103,7 +105,9 @@ def test_a_thought_that_the_template_does_not_read_stays_out_of_later_prompts(tm
 
 def test_a_thought_that_the_prompt_opens_in_tags_of_its_own_is_opened_once_and_closed(tmp_path):
     messages, tokenizer = conversation([(1, True, True), (1, False, True)]), tokenizer_with(OWN_THOUGHT_TAGS)
-    assert learnt(corpus_of(json_lines(tmp_path / "a.jsonl", {"messages": messages}), 2048, tokenizer), tokenizer) == [
+    assert loss_texts(
+        corpus_of(json_lines(tmp_path / "a.jsonl", {"messages": messages}), 2048, tokenizer), tokenizer
+    ) == [
         '<done>stock({"part": 1})<end>',
         '<said>hm\nthought 0\n<done>stock({"part": 0})<end>',
         "thought 2\n<done>answer 2<end>",
@@ -111,7 +115,7 @@ def test_a_thought_that_the_prompt_opens_in_tags_of_its_own_is_opened_once_and_c
 
 
 def test_text_that_a_template_drops_beside_a_call_is_counted(tmp_path):
-    source = HABITS["keeps thoughts"].template.replace(">{{ m.content }}", ">{{ m.content if not m.tool_calls }}")
+    source = CONVENTIONS["keeps thoughts"].template.replace(">{{ m.content }}", ">{{ m.content if not m.tool_calls }}")
     path = json_lines(tmp_path / "a.jsonl", {"messages": conversation([(2, False, True), (1, False, True)])})
     (warning,) = corpus_of(path, 2048, tokenizer_with(source)).warnings()
     assert "1 turn(s) lose the text beside a call" in warning
@@ -122,7 +126,7 @@ def test_text_that_a_template_drops_beside_a_call_is_counted(tmp_path):
     [
         ({"tools": ["search"]}, {}, "not JSON schemas"),
         ({"functions": "none"}, {}, "not JSON schemas"),
-        ({}, {"weight": 0.5}, "learnt in full"),
+        ({}, {"weight": 0.5}, "trained on in full"),
         ({}, {"reasoning": {"effort": "low"}}, "not text"),
     ],
 )
@@ -136,7 +140,7 @@ def test_what_a_template_cannot_write_is_counted(tmp_path):
     tokenizer = tokenizer_with("{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}")
     path = json_lines(tmp_path / "a.jsonl", {"tools": TOOLS, "messages": conversation([(1, False, True)])})
     corpus = corpus_of(path, 2048, tokenizer)
-    assert learnt(corpus, tokenizer) == ["answer 1<end>"]
+    assert loss_texts(corpus, tokenizer) == ["answer 1<end>"]
     assert all(lost in str(corpus.warnings()) for lost in ("1 chat(s) have tools", "1 tool call(s)", "1 turn(s) lose"))
 
 
@@ -159,28 +163,28 @@ def test_the_usual_layouts_give_the_same_chat(tmp_path, name):
     assert turns(corpus_of(json_lines(tmp_path / "a.jsonl", LAYOUTS[name]))) == [(prompt, f"c{END_OF_TEXT}")]
 
 
-def test_nothing_of_a_prompt_list_is_learnt(tmp_path):
+def test_nothing_of_a_prompt_list_is_in_the_loss_mask(tmp_path):
     record = {"prompt": [user("hi"), assistant("earlier"), user("hi")], "completion": [assistant("hello")]}
-    assert learnt(corpus_of(json_lines(tmp_path / "a.jsonl", record))) == [f"hello{END_OF_TEXT}"]
+    assert loss_texts(corpus_of(json_lines(tmp_path / "a.jsonl", record))) == [f"hello{END_OF_TEXT}"]
 
 
 def test_what_does_not_fit_is_cut_or_dropped_and_counted(tmp_path):
     records = [{"prompt": "2+2=", "completion": "4"}, {"prompt": "x" * 300, "completion": "lost"}]
     corpus = corpus_of(json_lines(tmp_path / "a.jsonl", *records, {"prompt": "p", "completion": "y" * 300}), 256)
-    assert learnt(corpus) == [f"4{END_OF_TEXT}", "y" * 255]
+    assert loss_texts(corpus) == [f"4{END_OF_TEXT}", "y" * 255]
     assert (corpus.summary.cut, corpus.summary.kinds["dropped"]) == (1, 1)
 
 
 @pytest.mark.parametrize("name", ["keeps thoughts", "drops earlier thoughts"])
 def test_text_far_beyond_the_sequence_is_not_read_and_changes_no_row(tmp_path, monkeypatch, name):
-    tokenizer, long = tokenizer_with(HABITS[name].template), "word " * 900
+    tokenizer, long = tokenizer_with(CONVENTIONS[name].template), "word " * 900
     records = [
         {"messages": [user("a"), assistant(f"<think>{long}</think>b"), user("c"), assistant(long)]},
         {"messages": [user("a"), assistant("b")] * 200},
         {"prompt": "a", "completion": long},
     ]
     whole = corpus_of(json_lines(tmp_path / "a.jsonl", *records), 128, tokenizer)
-    monkeypatch.setattr(room, "MEASURED", 1)
+    monkeypatch.setattr(length_limit, "MEASURED", 1)
     clipped = corpus_of(json_lines(tmp_path / "b.jsonl", *records), 128, tokenizer)
     assert turns(clipped, tokenizer) == turns(whole, tokenizer)
     assert clipped.summary.longest < 1200 < 4500 < whole.summary.longest

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from lit_cp.finetune.data import TextData, readers
 from lit_cp.finetune.data.records import DataError
 from lit_cp.finetune.pretrained import END_OF_TEXT
-from tests.finetune.reading import assistant, corpus_of, json_lines, learnt, texts, user
+from tests.finetune.reading import assistant, corpus_of, json_lines, loss_texts, texts, user
 
 TEXTS = ['Café, "naïve";\nsecond\tline', "007", "NA", "Привет, 世界 🙂", f"quotes {END_OF_TEXT} itself"]
 EXPECTED = sorted(text + END_OF_TEXT for text in TEXTS)
@@ -35,7 +35,7 @@ def zstd(contents):
 
 
 def records(path):
-    return [record.fields for record in readers.read(path, readers.Reading(frozenset(["text"]), Counter()))]
+    return [record.fields for record in readers.read(path, readers.ReadContext(frozenset(["text"]), Counter()))]
 
 
 ROWS = [["id", "Text"], *enumerate(TEXTS)]
@@ -137,7 +137,7 @@ def test_a_table_of_chats_is_read_as_its_json_lines_are(tmp_path):
     (tmp_path / "a.csv").write_text(table([["messages"], *([json.dumps(chat["messages"])] for chat in chats)]))
     expected = [f'<tool_call>{{"name": "f", "arguments": {{"{key}": 1}}}}</tool_call>{END_OF_TEXT}' for key in "ab"]
     for path in (json_lines(tmp_path / "a.jsonl", *chats), tmp_path / "a.parquet", tmp_path / "a.csv"):
-        assert learnt(corpus_of(path)) == expected
+        assert loss_texts(corpus_of(path)) == expected
 
 
 def test_a_hub_val_path_takes_its_own_split_and_subset(monkeypatch):
@@ -215,7 +215,7 @@ def test_what_is_not_trained_on_is_no_reason_to_refuse(tmp_path):
     json_lines(tmp_path / "b.jsonl", {"messages": [user("a"), assistant("that", tool_calls="None")]})
     pyarrow.feather.write_feather(pyarrow.table({"indices": [0]}), tmp_path / "cache-1a2b.arrow")
     corpus = corpus_of(tmp_path)
-    assert learnt(corpus) == [f"his{END_OF_TEXT}", f"that{END_OF_TEXT}"]
+    assert loss_texts(corpus) == [f"his{END_OF_TEXT}", f"that{END_OF_TEXT}"]
     assert "metadata: cache-1a2b.arrow" in corpus.describe()
 
 
@@ -263,7 +263,7 @@ def test_bad_data_gets_a_message_that_names_the_file(tmp_path, name, contents, m
     ("name", "opening"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n")]
 )
 def test_a_record_past_the_limit_is_refused_before_it_is_held(tmp_path, monkeypatch, name, opening):
-    monkeypatch.setattr(readers, "MOST_CHARACTERS", 200_000)
+    monkeypatch.setattr(readers, "MAX_CHARACTERS", 200_000)
     (tmp_path / name).write_text(opening + "a" * 20_000_000)
     tracemalloc.start()
     try:

@@ -17,7 +17,7 @@ from lit_cp.finetune.pretrained import END_OF_TEXT, byte_tokenizer
 from tests import ranks
 from tests.cli.commands import call, column, fit
 from tests.finetune.reading import assistant, corpus_of, json_lines, turns, user
-from tests.finetune.templates import HABITS, tokenizer_with
+from tests.finetune.templates import CONVENTIONS, tokenizer_with
 from tests.training import tiny
 
 PAIRS = [{"prompt": "Is it so? " * n, "chosen": "Yes, it is.", "rejected": "No" * n} for n in (1, 2, 3)]
@@ -151,14 +151,14 @@ def test_pairs_of_chats_learn_only_their_answers(tmp_path, record):
 
 def test_a_token_that_the_model_does_not_embed_is_refused(tmp_path):
     model = saved(tmp_path / "model")
-    tokenizer_with(HABITS["two closers"].template).save_pretrained(model)
+    tokenizer_with(CONVENTIONS["two closers"].template).save_pretrained(model)
     path = json_lines(tmp_path / "a.jsonl", {"messages": CHAT})
     assert "embeds only 257" in call("fit", f"--model.name={model}", f"--data.path={path}")[1]
 
 
 @pytest.mark.slow
 def test_a_model_trained_on_tool_calls_makes_the_call_and_stops(tmp_path):
-    tokenizer = tokenizer_with(HABITS["drops earlier thoughts"].template)
+    tokenizer = tokenizer_with(CONVENTIONS["drops earlier thoughts"].template)
     tokenizer.eos_token = "<end>"
     model = saved(tmp_path / "model", tokenizer, hidden_size=64, eos_token_id=tokenizer.eos_token_id)
     tools = [{"type": "function", "function": {"name": "stock"}}]

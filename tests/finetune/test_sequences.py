@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lit_cp.finetune.data import TextData, readers, tokens
 from lit_cp.finetune.data.mixture import MixingSampler
-from lit_cp.finetune.data.packing import Piece, rows
+from lit_cp.finetune.data.packing import Piece, pack_rows
 from lit_cp.finetune.data.records import Example
 from lit_cp.finetune.pretrained import END_OF_TEXT
 from tests.finetune.reading import TOKENIZER, assistant, corpus_of, documents, json_lines, user
@@ -66,8 +66,8 @@ def test_the_first_and_the_last_token_appear_once(tmp_path):
     found = [ids.tolist() for ids, _ in documents(corpus_of(json_lines(tmp_path / "a.jsonl", *records), 64, tokenizer))]
     assert found == [[*tokenizer("the test").input_ids, 1]] * 3
     chat = json_lines(tmp_path / "b.jsonl", {"messages": [user("the"), assistant("test</s>")]})
-    ((ids, learnt),) = documents(corpus_of(chat, 64, tokenizer))
-    assert ids.tolist().count(0) == ids[learnt].tolist().count(1) == 1
+    ((ids, loss_mask),) = documents(corpus_of(chat, 64, tokenizer))
+    assert ids.tolist().count(0) == ids[loss_mask].tolist().count(1) == 1
 
 
 def test_special_tokens_in_text_stay_text_unless_asked(tmp_path):
@@ -91,7 +91,7 @@ def test_given_tokens_are_kept_with_their_labels(tmp_path):
 @given(st.lists(st.integers(1, 40), max_size=600))
 def test_packing_loses_nothing_and_wastes_little(lengths):
     pieces = [Piece(np.zeros(n), np.zeros(n), "text", index) for index, n in enumerate(lengths)]
-    packed = list(rows(pieces, 100))
+    packed = list(pack_rows(pieces, 100))
     assert sorted(piece.document_tokens for row in packed for piece in row) == list(range(len(lengths)))
     assert all(sum(len(piece.ids) for piece in row) <= 100 for row in packed)
     assert len(packed) <= 1.5 * sum(lengths) / 100 + 1

@@ -13,6 +13,8 @@ VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
 class Entry(NamedTuple):
+    """One item of `data.path`: a source, its share of the mixture, and the columns to train on."""
+
     path: str | None
     weight: float | None
     column: str | None
@@ -22,6 +24,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(path: str | Sequence[str | Fields] | None, defaults: Entry) -> list[Entry]:
+    """Parse `data.path`: a path, or a list of paths and objects. What one leaves out comes from `defaults`."""
     if path is None:
         return [_checked(defaults)]
     entries = [_entry(each, defaults) for each in (path if isinstance(path, list | tuple) else [path])]
@@ -31,6 +34,7 @@ def entries_of(path: str | Sequence[str | Fields] | None, defaults: Entry) -> li
 
 
 def weights_of(entries: list[Entry]) -> list[float] | None:
+    """Return the mixture's weights, or None if no entry has one. To give only some a weight is an error."""
     given = [entry.weight for entry in entries]
     if all(weight is None for weight in given):
         return None
@@ -41,7 +45,7 @@ def weights_of(entries: list[Entry]) -> list[float] | None:
 
 
 def validation_source(trained: list[Source], path: str | None, subset: str | None, split: str | None) -> Source | None:
-    """Unless it is named, a split that is trained on is never taken."""
+    """Return the source that `val_path` names, if any. A split that is trained on is taken only if it is named."""
     if not path:
         if subset or split:
             raise DataError("val_subset and val_split are those of val_path. Give --data.val_path too.")

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from PIL import Image
 from transformers.image_utils import load_image
 
-from lit_cp.finetune.data.messages import MARK, MEDIA, Message, Part
+from lit_cp.finetune.data.messages import MARK, MEDIA, MediaPart, Message
 from lit_cp.finetune.data.records import DataError, Medium, Record, decoded
 
 COLUMNS = ("images", "image", "videos", "video")
@@ -23,10 +23,10 @@ _SLOT = re.compile(rf"({MARK})|\n<(image|video)>\Z|<(image|video)>\n?")  # the t
 
 
 def with_media(messages: list[Message], columns: Mapping[str, Any], record: Record) -> list[Message]:
-    """Each message with a Medium for each MARK in its content. `columns` are the record's cells under COLUMNS.
+    """Return `messages` with a Medium for each MARK in their contents.
 
-    The columns' files go to the parts that name none and to the <image> and <video> markers, in order. If there are
-    neither, they open the user's first message.
+    `columns` are the record's cells under COLUMNS. Their files go to the parts that name none and to the <image> and
+    <video> markers, in order. If there are neither, they open the user's first message.
     """
     listed = {kind: _listed(kind, columns) for kind in ("image", "video")}
     messages = [_with_markers(_with_own_images(message), listed) for message in messages]
@@ -35,14 +35,14 @@ def with_media(messages: list[Message], columns: Mapping[str, Any], record: Reco
         asker = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
         places = sum(part.given is None for part in parts)
         if files and not parts and asker is not None:
-            messages[asker] = _opened_by([Part(kind)] * len(files), messages[asker])
+            messages[asker] = _opened_by([MediaPart(kind)] * len(files), messages[asker])
         elif places != len(files) and (places or len(parts) != len(files)):  # or the column only repeats the parts
             raise DataError(
                 f"its messages have {places} place(s) for {kind}s, and its '{kind}s' column has {len(files)}. Give "
                 f"one for each <{kind}> marker, and for each {kind} part that has no path."
             )
 
-    def filled(part: Part) -> Medium:
+    def filled(part: MediaPart) -> Medium:
         return _medium(part._replace(given=listed[part.kind].popleft()) if part.given is None else part, record)
 
     if any(message["role"] == "assistant" and MEDIA in message for message in messages):
@@ -50,12 +50,12 @@ def with_media(messages: list[Message], columns: Mapping[str, Any], record: Reco
     return [message | {MEDIA: [*map(filled, message[MEDIA])]} if MEDIA in message else message for message in messages]
 
 
-def pictures(medium: Medium) -> list[Image.Image]:
-    """As a server would open them: upright, and in RGB."""
+def load_frames(medium: Medium) -> list[Image.Image]:
+    """Open an image, or a video's frames, as an inference server would: upright, and in RGB."""
     opened = []
     for frame in medium.frames:
         try:
-            with Image.open(io.BytesIO(contents(frame))) as image:
+            with Image.open(io.BytesIO(frame_bytes(frame))) as image:
                 opened.append(load_image(image))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             why = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
@@ -64,16 +64,18 @@ def pictures(medium: Medium) -> list[Image.Image]:
     return opened
 
 
-def contents(frame: str) -> bytes:
+def frame_bytes(frame: str) -> bytes:
+    """Return the encoded image that a path or a data: URL stands for."""
     return base64.b64decode(frame.partition(",")[2]) if frame.startswith(_EMBEDDED) else Path(frame).read_bytes()
 
 
 def files_of(media: Iterable[Medium]) -> list[str]:
+    """Return the paths that `media` are read from. Embedded images have none."""
     return [frame for medium in media for frame in medium.frames if not frame.startswith(_EMBEDDED)]
 
 
-def stamp(file: str) -> bytes:
-    """Changes when the file does."""
+def file_stamp(file: str) -> bytes:
+    """Return a file's size and modification time, to tell whether it has changed."""
     try:
         status = os.stat(file)
     except OSError:
@@ -82,6 +84,7 @@ def stamp(file: str) -> bytes:
 
 
 def _listed(kind: str, columns: Mapping[str, Any]) -> deque[Any]:
+    """Return the images or the videos that the record's columns list. A flat list of frames is one video."""
     name = f"{kind}s" if columns[f"{kind}s"] is not None else kind
     value = columns[name]
     if isinstance(value, str) and re.match(r'\[\s*["\[\]{]', value):
@@ -93,18 +96,21 @@ def _listed(kind: str, columns: Mapping[str, Any]) -> deque[Any]:
 
 
 def _with_own_images(message: Message) -> Message:
-    """Ollama lists them beside the content."""
+    """Put the images that a message lists beside its content, as Ollama's do, at the start of the content."""
     own = message.get("images")
-    return _opened_by([Part("image", x) for x in own], message) if own and isinstance(own, list) else message
+    return _opened_by([MediaPart("image", x) for x in own], message) if own and isinstance(own, list) else message
 
 
-def _opened_by(parts: list[Part], message: Message) -> Message:
+def _opened_by(parts: list[MediaPart], message: Message) -> Message:
     return message | {"content": MARK * len(parts) + message["content"], MEDIA: [*parts, *message.get(MEDIA, ())]}
 
 
 def _with_markers(message: Message, listed: Mapping[str, deque[Any]]) -> Message:
-    """In a record that lists no files, a marker is only text. LLaVA's data marks a video with <image> too."""
-    own, parts = iter(message.get(MEDIA, ())), list[Part]()
+    """Replace each <image> or <video> marker by a MARK, and add a part for it that has no file yet.
+
+    In a record that lists no files, a marker is only text. LLaVA's data marks a video with <image> too.
+    """
+    own, parts = iter(message.get(MEDIA, ())), list[MediaPart]()
 
     def marked(slot: re.Match[str]) -> str:
         kind = slot[2] or slot[3]
@@ -112,7 +118,7 @@ def _with_markers(message: Message, listed: Mapping[str, deque[Any]]) -> Message
             kind = "video"
         if not slot[1] and (not listed[kind] or message["role"] == "assistant"):
             return slot[0]
-        parts.append(next(own) if slot[1] else Part(kind))
+        parts.append(next(own) if slot[1] else MediaPart(kind))
         return MARK
 
     if MEDIA not in message and not any(listed.values()):
@@ -123,7 +129,8 @@ def _with_markers(message: Message, listed: Mapping[str, deque[Any]]) -> Message
     return message | {"content": content, MEDIA: parts} if parts else message
 
 
-def _medium(part: Part, record: Record) -> Medium:
+def _medium(part: MediaPart, record: Record) -> Medium:
+    """Check a part, and resolve its frames."""
     if part.kind == "video" and not (isinstance(part.given, list) and part.given):
         raise DataError(
             f"a video must be a list of frames, each an image file; got {part.given!r:.80}. Extract them, as with "
@@ -136,6 +143,7 @@ def _medium(part: Part, record: Record) -> Medium:
 
 
 def _frame(given: Any, folder: Path) -> str:
+    """Turn an image, however the record gives it, into an absolute path or a data: URL. Nothing is fetched."""
     if isinstance(given, dict):  # as `datasets` stores an image, or OpenAI's image_url
         given = next((given[key] for key in ("bytes", "path", "url") if given.get(key)), given)
     if isinstance(given, Image.Image):

@@ -24,11 +24,13 @@ _NO_CALLS = ("", "none", "nan", "n/a")  # as tables and dataframes write an abse
 
 
 class Chat(NamedTuple):
+    """A conversation, with all else that its chat template is given."""
+
     messages: list[Message]
     settings: dict[str, Any]  # the template's other variables, `tools` among them
 
 
-class Part(NamedTuple):
+class MediaPart(NamedTuple):
     """An image or a video, as the record gives it."""
 
     kind: str
@@ -37,6 +39,7 @@ class Part(NamedTuple):
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
+    """Normalise a cell to a list of `Message`. `column` names it in errors."""
     needed = f"{column!r} must be a list of objects with a role and a content"
     listed = decoded(value, needed)
     if not isinstance(listed, list | dict):
@@ -45,6 +48,7 @@ def messages_of(value: Any, column: str) -> list[Message]:
 
 
 def tools_of(value: Any) -> list[dict[str, Any]]:
+    """Normalise a cell to a list of tool schemas, with a bare function wrapped as OpenAI's API has it."""
     needed = "'tools' must be a list of JSON schemas"
     tools = [decoded(tool, needed) for tool in _as_list(decoded(value, needed))]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -52,22 +56,29 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
     return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools]
 
 
-def unlearnt(messages: list[Message]) -> list[Message]:
+def masked(messages: list[Message]) -> list[Message]:
+    """Return copies of `messages` that are context only: none of their tokens is in the loss mask."""
     return [message | {"weight": 0} for message in messages]
 
 
 def in_parts(message: Message, always: bool) -> Message:
-    """As a processor's template reads it. Unless `always`, one of text alone stays as it is."""
+    """Turn the content into a list of typed parts, as a processor's template reads it.
+
+    Unless `always`, a message of text alone stays as it is.
+    """
     if MEDIA not in message and not (always and isinstance(message["content"], str)):
         return message
     first, *rest = message["content"].split(MARK) if MEDIA in message else [message["content"]]
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for medium, text in zip(message.get(MEDIA, ()), rest):
-        parts += [{"type": medium.kind}, *([{"type": "text", "text": text}] if text else [])]
+        parts.append({"type": medium.kind})
+        if text:
+            parts.append({"type": "text", "text": text})
     return message | {"content": parts}
 
 
 def _message(given: Any) -> Message:
+    """Normalise one message's role, content, reasoning and tool calls. Its other keys are kept for the template."""
     fields = {str(name).strip().lower(): value for name, value in given.items()} if isinstance(given, dict) else {}
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
     calls, reasoning = _take(fields, "tool_calls", "function_call"), _take(fields, *_REASONING)
@@ -96,13 +107,13 @@ def _message(given: Any) -> Message:
 
 
 def _has_content(given: dict[str, Any]) -> bool:
-    """A message that holds its text under another key is refused, rather than read as empty."""
+    """Return False if a message may hold its text under an unknown key. It is then refused, not read as empty."""
     names = {str(name).strip().lower() for name in given}
     return bool(names & {"content", "value"}) or names <= {"role", "from", "name", "tool_call_id", "weight"}
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes them all, and gives the first that has a value."""
+    """Remove all of `names` from `fields`, and return the first value that is not blank."""
     values = [fields.pop(name, None) for name in names]
     return next((value for value in values if value not in (None, "")), None)
 
@@ -111,17 +122,19 @@ def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _read_content(content: Any) -> tuple[str, str, list[Part]]:
-    """Its text, its thoughts, and its images and videos."""
+def _read_content(content: Any) -> tuple[str, str, list[MediaPart]]:
+    """Split a message's content into its text, its reasoning, and its images and videos."""
     if isinstance(content, str | None):
         return content or "", "", []
-    texts, thoughts, media = list[str](), list[str](), list[Part]()
+    texts, thoughts, media = list[str](), list[str](), list[MediaPart]()
     for part in _as_list(content):
         fields = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type", next((key for key in _MEDIA_KINDS if fields.get(key)), "text"))
         if medium := _MEDIA_KINDS.get(str(kind)):
             keys = (medium, f"{medium}_url", "path", "url", "frames", "bytes")
-            media.append(Part(medium, next((fields[key] for key in keys if fields.get(key)), None), fields.get("fps")))
+            media.append(
+                MediaPart(medium, next((fields[key] for key in keys if fields.get(key)), None), fields.get("fps"))
+            )
             texts.append(MARK)
             continue
         text = fields.get("text", fields.get(str(kind)))
@@ -132,6 +145,7 @@ def _read_content(content: Any) -> tuple[str, str, list[Part]]:
 
 
 def _call(given: Any) -> dict[str, Any]:
+    """Normalise a tool call to OpenAI's form. Its arguments stay as given: an object, or JSON text."""
     needed = "a tool call must be an object with a 'name' and 'arguments'"
     call = decoded(given, needed)
     if isinstance(call, dict) and "function" not in call:
@@ -144,9 +158,12 @@ def _call(given: Any) -> dict[str, Any]:
 
 
 def _as_function(bare: dict[str, Any]) -> dict[str, Any]:
+    """Wrap a bare schema or call as `{"type": "function", "function": ...}`, with its id outside."""
     outside = {key: bare[key] for key in bare.keys() & {"id"}}
     return {"type": "function", **outside, "function": {k: v for k, v in bare.items() if k not in ("id", "type")}}
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

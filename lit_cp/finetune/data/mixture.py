@@ -1,4 +1,8 @@
-"""The sequences of one or more corpora, and the order in which an epoch takes them."""
+"""Data mixtures: the sequences of one or more corpora, and the order in which an epoch takes them.
+
+The order is a function of the seed and the epoch alone. So every rank computes the same one without communication, and
+a resumed run needs only its place in the epoch.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, DistributedSampler
 
-from lit_cp.finetune.data.corpus import Corpus, media_in
+from lit_cp.finetune.data.corpus import LOSS_MASK, Corpus, media_in
 from lit_cp.finetune.data.vision import Vision
 from lit_cp.transforms.outputs import IGNORED
 
@@ -16,7 +20,14 @@ Batch = dict[str, Any]  # tensors; and in a sequence that has any, its images an
 
 
 class Sequences(Dataset[Batch]):
-    """Some rows of each corpus. `padding` more have no labels, and even the data ranks out."""
+    """A dataset of the rows `rows[i]` of each `corpora[i]`.
+
+    An item has `input_ids`, `position_ids` and `labels`, each `[tokens]`. Positions restart at each document. Labels
+    are not shifted, and are -100 where masked. A preference pair also has `rejected`, which is true on its second
+    answer and that answer's prompt.
+
+    `padding` more items follow, fully masked, so that every data-parallel rank runs the same number of steps.
+    """
 
     def __init__(self, corpora: Sequence[Corpus], rows: Sequence[np.ndarray], padding: int = 0) -> None:
         self.corpora, self.rows_of, self.padding = corpora, rows, padding
@@ -27,30 +38,39 @@ class Sequences(Dataset[Batch]):
         return len(self.rows) + self.padding
 
     def __getitem__(self, index: int) -> Batch:
-        is_real, index = index < len(self.rows), index % len(self.rows)
-        row = self.corpora[int(self._ends.searchsorted(index, "right"))].rows[int(self.rows[index])]
-        ids, learnt = torch.tensor(row["ids"], dtype=torch.long), torch.tensor(row["learnt"]) & is_real
+        is_real = index < len(self.rows)
+        index %= len(self.rows)  # padding repeats the first rows
+        corpus = self.corpora[int(self._ends.searchsorted(index, "right"))]
+        row = corpus.rows[int(self.rows[index])]
+        ids = torch.tensor(row["ids"], dtype=torch.long)
+        loss_mask = torch.tensor(row[LOSS_MASK]) & is_real
         positions = torch.cat([torch.arange(length) for length in row["lengths"]])
-        sequence: Batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~learnt, IGNORED)}
+        sequence: Batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~loss_mask, IGNORED)}
         if media := media_in(row):
             sequence["media"] = media
-        return sequence | ({"rejected": torch.arange(len(ids)) >= int(row["chosen"])} if row["chosen"] else {})
+        if row["chosen"]:
+            sequence["rejected"] = torch.arange(len(ids)) >= int(row["chosen"])
+        return sequence
 
 
 def collate(sequences: list[Batch], *, vision: Vision | None = None) -> Batch:
-    """A batch is one row, and needs no padding: restarting positions keep its documents apart."""
+    """Concatenate sequences into one `[1, tokens]` row, and load the pixels of its images.
+
+    It needs no padding, since restarting positions keep the documents apart.
+    """
     batch = {name: torch.cat([each[name] for each in sequences])[None] for name in sequences[0] if name != "media"}
-    if not (media := [medium for sequence in sequences for medium in sequence.get("media", ())]):
+    media = [medium for sequence in sequences for medium in sequence.get("media", ())]
+    if not media:
         return batch
     if vision is None:
         raise ValueError("These sequences hold images. Use TextData's loaders, or collate with vision=data.vision.")
     return batch | vision.inputs(batch["input_ids"][0], media)
 
 
-def draws(sequences: Sequences, weights: Sequence[float] | None) -> list[int]:
-    """How many sequences an epoch takes from each corpus, so that its share of the tokens is its weight.
+def sequences_per_epoch(sequences: Sequences, weights: Sequence[float] | None) -> list[int]:
+    """Return how many sequences an epoch takes from each corpus, so that its share of the tokens is its weight.
 
-    An epoch has as many tokens as the corpora have together.
+    An epoch has as many tokens as the corpora have together. Without weights it takes each sequence once.
     """
     if weights is None:
         return sequences.sizes
@@ -78,5 +98,6 @@ class MixingSampler(DistributedSampler[int]):
             taken.append(first + order[(self.epoch * count + np.arange(count)) % size])
             progress.append((np.arange(count) + 0.5) / count)
             first += size
+        # Sorting by progress spreads each corpus evenly over the epoch. The base class then shuffles and shards.
         interleaved = np.concatenate(taken)[np.concatenate(progress).argsort(kind="stable")]
         return iter(interleaved[list(super().__iter__())].tolist())

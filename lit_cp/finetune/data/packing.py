@@ -1,4 +1,8 @@
-"""Split or cut documents into pieces that fit a sequence, and pack the pieces into rows."""
+"""Sequence packing: split or truncate documents to `seq_len`, and pack the pieces into rows without padding.
+
+Packing is best-fit decreasing over a window of bounded size, so memory does not grow with the corpus. It is
+deterministic: a resumed run finds its place by row number, so the same documents must give the same rows.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
@@ -7,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_cp.finetune.data.records import Medium, Tokens
-from lit_cp.finetune.data.tokens import batches
+from lit_cp.finetune.data.tokens import batched_by_size
 
 WINDOW_ROWS = 64  # pieces are packed this many rows' worth at a time
 
@@ -16,53 +20,63 @@ class Piece(NamedTuple):
     """A document, or as much of one as fits a sequence."""
 
     ids: np.ndarray
-    learnt: np.ndarray
+    loss_mask: np.ndarray
     kind: str
     document_tokens: int | None  # the whole document's length, on its last piece
     media: tuple[Medium, ...] = ()
 
 
-def pieces(stretches: Iterable[Tokens], seq_len: int) -> Iterator[Piece]:
-    ids, learnt, length = np.empty(0, np.int32), np.empty(0, bool), 0  # of the document that is being read
-    for stretch in stretches:
-        if stretch.media:
-            yield _with_whole_media(stretch, seq_len)
+def fit_to_length(chunks: Iterable[Tokens], seq_len: int) -> Iterator[Piece]:
+    """Join each document's chunks into pieces of at most `seq_len` tokens.
+
+    A plain text is split into several pieces. Any other kind is truncated, since its rest would lack the prompt.
+    """
+    ids, loss_mask = np.empty(0, np.int32), np.empty(0, bool)  # of the current document, and not yet yielded
+    length = 0  # of the current document so far, with what was truncated
+    for chunk in chunks:
+        if chunk.media:
+            yield _with_whole_media(chunk, seq_len)
             continue
-        room = None if stretch.kind == "text" else seq_len - len(ids)
-        ids, learnt = np.concatenate([ids, stretch.ids[:room]]), np.concatenate([learnt, stretch.learnt[:room]])
-        length += len(stretch.ids)
+        keep = None if chunk.kind == "text" else seq_len - len(ids)
+        ids = np.concatenate([ids, chunk.ids[:keep]])
+        loss_mask = np.concatenate([loss_mask, chunk.loss_mask[:keep]])
+        length += len(chunk.ids)
         while len(ids) > seq_len:
-            yield Piece(ids[:seq_len], learnt[:seq_len], stretch.kind, None)
-            ids, learnt = ids[seq_len:], learnt[seq_len:]
-        if stretch.is_last:
-            yield Piece(ids, learnt, stretch.kind, length)
-            ids, learnt, length = ids[:0], learnt[:0], 0
+            yield Piece(ids[:seq_len], loss_mask[:seq_len], chunk.kind, None)
+            ids, loss_mask = ids[seq_len:], loss_mask[seq_len:]
+        if chunk.is_last:
+            yield Piece(ids, loss_mask, chunk.kind, length)
+            ids, loss_mask, length = ids[:0], loss_mask[:0], 0
 
 
 def _with_whole_media(document: Tokens, seq_len: int) -> Piece:
-    """One that is too long ends with the last learnt token that fits. That is in an answer, so never in an image."""
+    """Truncate a document without cutting through an image.
+
+    One that is too long ends at the last token that fits and is in the loss mask, since no image's token is in it.
+    """
     stop = len(document.ids)
     if stop > seq_len:
-        stop = int(document.learnt[:seq_len].nonzero()[0].max(initial=-1)) + 1
+        stop = int(document.loss_mask[:seq_len].nonzero()[0].max(initial=-1)) + 1
     media = tuple(medium for end, medium in document.media if end <= stop)
-    return Piece(document.ids[:stop], document.learnt[:stop], document.kind, len(document.ids), media)
+    return Piece(document.ids[:stop], document.loss_mask[:stop], document.kind, len(document.ids), media)
 
 
-def rows(all_pieces: Iterable[Piece], seq_len: int) -> Iterator[list[Piece]]:
-    """Best fit, longest first, in a window of bounded size. Each window's emptiest row is carried into the next."""
+def pack_rows(pieces: Iterable[Piece], seq_len: int) -> Iterator[list[Piece]]:
+    """Pack pieces into rows of at most `seq_len` tokens. Each window's emptiest row is carried into the next."""
     carried: list[Piece] = []
-    for window in batches(all_pieces, lambda piece: len(piece.ids), WINDOW_ROWS * seq_len):
+    for window in batched_by_size(pieces, lambda piece: len(piece.ids), WINDOW_ROWS * seq_len):
         packed: list[list[Piece]] = []
-        room: list[tuple[int, int]] = []  # (free tokens, row), ascending
+        space: list[tuple[int, int]] = []  # (free tokens, row), ascending
         for piece in sorted(carried + window, key=lambda piece: -len(piece.ids)):
-            at = bisect_left(room, (len(piece.ids), 0))
-            if at == len(room):
-                room.append((seq_len, len(packed)))
+            tightest = bisect_left(space, (len(piece.ids), 0))
+            if tightest == len(space):  # it fits in no row so far
+                space.append((seq_len, len(packed)))
                 packed.append([])
-            free, row = room.pop(at)
+            free, row = space.pop(tightest)
             packed[row].append(piece)
-            insort(room, (free - len(piece.ids), row))
-        carried = packed.pop(room[-1][1])
+            insort(space, (free - len(piece.ids), row))
+        _, emptiest = space[-1]
+        carried = packed.pop(emptiest)
         yield from packed
     if carried:
         yield carried

@@ -1,4 +1,11 @@
-"""Read one file a record at a time, each with the place that it came from."""
+"""File formats: read one file a record at a time, each with the place that it came from.
+
+The readers stream, so memory follows the longest record and not the file. They do not use the loaders of `datasets`,
+since an error must name its line, and a table's cells must stay text. A record that cannot be read raises DataError;
+any row that is skipped, but for a blank one, is counted in the notes.
+
+To add a format, write a function from a path and a `ReadContext` to records, and list its suffix in `READERS`.
+"""
 
 import bz2
 import csv
@@ -19,7 +26,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from lit_cp.finetune.data.records import MOST_CHARACTERS, DataError, Fields, Notes, Record, Repeated, TextPart, too_long
+from lit_cp.finetune.data.records import MAX_CHARACTERS, DataError, Fields, Notes, Record, Repeated, TextPart, too_long
 
 CHUNK = 1 << 16  # characters that are read at a time
 TABLE_BYTES = 1 << 20  # of Parquet or Arrow that become Python's objects at a time
@@ -35,12 +42,15 @@ _WIDE = re.compile(r"(?<!\\)[^\x00-\xff\ufeff]+")  # after a backslash, an escap
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:\w+\s+size \d+\s*")
 
 
-class Reading(NamedTuple):
+class ReadContext(NamedTuple):
+    """What a reader is given beside its path."""
+
     columns: frozenset[str]  # the names that can be trained on, in lower case: a table's header has one of them
     notes: Notes
 
 
-def read(path: Path, reading: Reading) -> Iterator[Record | TextPart]:
+def read(path: Path, reading: ReadContext) -> Iterator[Record | TextPart]:
+    """Yield the records of a file, in the format that its suffix names. An unknown suffix is read as text."""
     empty = True
     try:
         if path.stat().st_size < 1024 and _LFS_POINTER.fullmatch(path.read_bytes()):
@@ -59,12 +69,15 @@ def read(path: Path, reading: Reading) -> Iterator[Record | TextPart]:
 
 
 def suffix(path: Path) -> str:
-    """The format's, under any compression."""
+    """Return the suffix of the file's format, under any compression: ".jsonl" for "a.JSONL.gz"."""
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
 def table_records(name: object, rows: Iterable[Fields]) -> Iterator[Record]:
-    """Arrow gives each object in a column the keys of all the others, as nulls. They are taken out again."""
+    """Number Arrow's rows as records.
+
+    Arrow gives each object in a column the keys of all the others, as nulls. They are taken out again.
+    """
 
     def without_nulls(value: Any) -> Any:
         if isinstance(value, dict):
@@ -77,7 +90,7 @@ def table_records(name: object, rows: Iterable[Fields]) -> Iterator[Record]:
 
 
 def _open(path: Path) -> IO[str]:
-    """Drops a byte-order mark, and reads every kind of line ending as a newline."""
+    """Open a UTF-8 file, compressed or not. A byte-order mark is dropped, and every line ending becomes a newline."""
     opener = _COMPRESSED.get(path.suffix.lower())
     return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig")
 
@@ -89,11 +102,12 @@ def _require_text(path: Path, text: str) -> str:
 
 
 def _line(stream: IO[str], path: Path, number: int, is_json: bool = False) -> str:
+    """Read line `number` in chunks, so that one that is too long is refused before it is held whole."""
     parts = [stream.readline(CHUNK)]
     if number == 1:
         _require_text(path, parts[0])
     while parts[-1] and not parts[-1].endswith("\n"):
-        if (len(parts) - 1) * CHUNK > MOST_CHARACTERS:
+        if (len(parts) - 1) * CHUNK > MAX_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         parts.append(stream.readline(CHUNK))
     if is_json and len(parts) > 2:
@@ -103,27 +117,35 @@ def _line(stream: IO[str], path: Path, number: int, is_json: bool = False) -> st
 
 
 def _narrowed(json_text: str, before: str) -> str:
-    """The same JSON with escapes for wide characters. One of them makes Python hold a whole text at its width."""
+    """Return the same JSON with escapes for characters beyond Latin-1. `before` is the text that precedes it.
+
+    Python stores a whole string at the width of its widest character, so one emoji would make a line four times as
+    large.
+    """
     if json_text.isascii():
         return json_text
     lead = "\\" if before.endswith("\\") else " "
     return _WIDE.sub(lambda wide: json.dumps(wide.group())[1:-1], lead + json_text)[1:]
 
 
-def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
-    """One document, without blank lines at its ends. Parts end at the end of a word, where tokenizers split anyway."""
+def _text(path: Path, reading: ReadContext) -> Iterator[TextPart]:
+    """Yield a text file as one document, in parts, without blank lines at its ends.
+
+    Parts end at the end of a word, where tokenizers split anyway.
+    """
     held, started = "", False
     blanks: list[str] = []  # kept only if more text follows
     with _open(path) as stream:
         while chunk := _require_text(path, stream.read(CHUNK)):
             if chunk.isspace():
                 blanks.append(chunk)
-                if len(blanks) * CHUNK > MOST_CHARACTERS:
+                if len(blanks) * CHUNK > MAX_CHARACTERS:
                     raise too_long(f"{path}, in a run of white space")
                 continue
             held, blanks = "".join([held, *blanks, chunk]), []
             held = held if started else re.sub(r"\A\s*\n", "", held)
-            start, stop, started = 0, len(held.rstrip()), True
+            started = True
+            start, stop = 0, len(held.rstrip())
             while stop - start > 2 * CHUNK:
                 word_end = re.match(r"(?s).*\w(?=\s)", held[start : start + CHUNK])
                 cut = start + (word_end.end() if word_end else CHUNK)
@@ -134,7 +156,8 @@ def _text(path: Path, reading: Reading) -> Iterator[TextPart]:
         yield TextPart(held.rstrip(), is_last=True)
 
 
-def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
+def _json_lines(path: Path, reading: ReadContext) -> Iterator[Record]:
+    """Yield the object on each line that is not blank."""
     with _open(path) as stream:
         for number in count(1):
             if not (line := _line(stream, path, number, is_json=True)):
@@ -153,8 +176,8 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[Record]:
             yield _record(place, value)
 
 
-def _json(path: Path, reading: Reading) -> Iterator[Record]:
-    """A list of objects, or objects one after another. The list is walked here, so that it is never held whole."""
+def _json(path: Path, reading: ReadContext) -> Iterator[Record]:
+    """Yield the objects of a list, or objects one after another. The list is walked here, and is never held whole."""
     with _open(path) as stream:
         text = _JsonText(stream, path)
         if not text.take("["):
@@ -170,16 +193,19 @@ def _json(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 class _JsonText:
-    """The part of a JSON file that is being parsed."""
+    """A window on a JSON file, from which one record at a time is parsed."""
 
     _VISIBLE, _DECODER = re.compile(r"\S"), json.JSONDecoder()
 
     def __init__(self, stream: IO[str], path: Path) -> None:
         self._stream, self._path = stream, path
-        self._held, self._at, self._line, self._records = "", 0, 1, 0
+        self._held = ""  # the window
+        self._at = 0  # where parsing goes on in it
+        self._line = 1  # of that place in the file
+        self._records = 0
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end of the file."""
+        """Skip white space, and return the next character, or "" at the end of the file."""
         while not (found := self._VISIBLE.search(self._held, self._at)):
             self._move(len(self._held))
             if not self._read_more():
@@ -188,11 +214,14 @@ class _JsonText:
         return found.group()
 
     def take(self, character: str) -> bool:
-        if is_next := self.peek() == character:
+        """Consume `character` if it is next, and return whether it was."""
+        is_next = self.peek() == character
+        if is_next:
             self._at += 1
         return is_next
 
     def record(self) -> Record:
+        """Parse the next value, reading more of the file until it is complete."""
         self.peek()
         self._records += 1
         place = f"{self._path}, line {self._line}, record {self._records}"
@@ -204,8 +233,9 @@ class _JsonText:
                 why, where = error.msg, error.pos - self._at
             except (ValueError, RecursionError) as error:
                 raise self.broken(_why(error)) from error
+            # An open string, or an error at the window's end, may only mean that the rest has not been read yet.
             may_go_on = why.startswith("Unterminated") or self._at + where > len(self._held) - 16
-            if may_go_on and len(self._held) - self._at > MOST_CHARACTERS:
+            if may_go_on and len(self._held) - self._at > MAX_CHARACTERS:
                 raise too_long(place)
             if not (may_go_on and self._read_more()):
                 self._move(self._at + where)
@@ -216,6 +246,7 @@ class _JsonText:
         return _record(place, value)
 
     def broken(self, why: str) -> DataError:
+        """Return the error for a syntax fault at the current line."""
         return DataError(f"{self._path}, line {self._line}, is broken JSON: {why}. Mend it there.")
 
     def _move(self, to: int) -> None:
@@ -223,9 +254,9 @@ class _JsonText:
         self._at = to
 
     def _read_more(self) -> bool:
-        """As much again as is held, so that a long record is parsed few times."""
+        """Double what is held, so that a long record is parsed few times. Return False at the end of the file."""
         rest = len(self._held) - self._at
-        more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MOST_CHARACTERS - rest))))
+        more = _require_text(self._path, self._stream.read(max(CHUNK, min(rest, MAX_CHARACTERS - rest))))
         self._held, self._at = self._held[self._at :] + _narrowed(more, self._held), 0
         return bool(more)
 
@@ -241,9 +272,12 @@ def _record(place: str, value: Any) -> Record:
     return Record(place, value)
 
 
-def _table(path: Path, reading: Reading) -> Iterator[Record]:
-    """Every cell stays text: a dataframe reader would turn "007" into 7 and "NA" into nothing."""
-    csv.field_size_limit(MOST_CHARACTERS)
+def _table(path: Path, reading: ReadContext) -> Iterator[Record]:
+    """Yield the rows of a CSV or TSV file.
+
+    Every cell stays text: a dataframe reader would turn "007" into 7 and "NA" into nothing.
+    """
+    csv.field_size_limit(MAX_CHARACTERS)
     separator, titles = _find_header(path, reading.columns)
     rows = _rows(path, separator, reading.notes)
     for _ in islice(rows, titles):
@@ -263,7 +297,10 @@ def _table(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:
-    """The separator, and the number of rows above the first that names one of `columns`."""
+    """Return the separator, and the number of title rows above the first row that names one of `columns`.
+
+    If none does, the first row is the header, with the separator that gives it the most cells.
+    """
     separators = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
     with _open(path) as stream:
         starts = iter(partial(stream.readline, CHUNK), "")
@@ -274,13 +311,17 @@ def _find_header(path: Path, columns: frozenset[str]) -> tuple[str, int]:
             if columns.isdisjoint(cell.strip().lower() for cell in cells):
                 continue
             filled = [sum(bool(cell.strip()) for cell in row[separator]) for row in split[:above]]
-            if max(filled, default=0) < len(cells) or max(filled) == 1 == above:  # else it is a row of data
+            # Titles are narrower than the header, or are one lone cell. Under wider rows, this one is data.
+            if max(filled, default=0) < len(cells) or filled == [1]:
                 return separator, above
     return max(separators, key=lambda each: len(split[0][each]) if split else 0), 0
 
 
 def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[str]]]:
-    """Those that are not blank, each with the place where it begins."""
+    """Yield a table's rows that are not blank, each with the place where it begins.
+
+    A stray quote makes one cell swallow the rows after it, with no error from `csv`. That is refused or noted here.
+    """
     advice = "Put a cell that has quotes inside quotes, and double its own; or save the table as JSON Lines."
     with _open(path) as stream:
         numbers, suspect = count(1), ""
@@ -310,7 +351,7 @@ def _rows(path: Path, separator: str, notes: Notes) -> Iterator[tuple[str, list[
 
 
 def _are_rows_themselves(row: list[str], separator: str) -> bool:
-    """Whether each line of a quoted cell is a whole row. Doubled quotes, and indented lines, show that none is."""
+    """Return whether each line of a quoted cell looks like a whole row. Doubled quotes and indents rule it out."""
     joined = separator.join(row)
     if len(row) == 1 or joined.count(separator) < 2 * (len(row) - 1) or '"' in joined:
         return False
@@ -318,7 +359,8 @@ def _are_rows_themselves(row: list[str], separator: str) -> bool:
     return all(line.count(separator) == len(row) - 1 and not line.startswith(separator) for line in lines)
 
 
-def _parquet(path: Path, reading: Reading) -> Iterator[Record]:
+def _parquet(path: Path, reading: ReadContext) -> Iterator[Record]:
+    """Yield the rows of a Parquet file, about TABLE_BYTES at a time."""
     with pyarrow.parquet.ParquetFile(path, buffer_size=TABLE_BYTES, pre_buffer=False) as file:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
@@ -326,8 +368,8 @@ def _parquet(path: Path, reading: Reading) -> Iterator[Record]:
         yield from table_records(path, _decoded_rows(file.schema_arrow, batches))
 
 
-def _arrow(path: Path, reading: Reading) -> Iterator[Record]:
-    """Arrow's stream format, which `save_to_disk` writes, or its file format."""
+def _arrow(path: Path, reading: ReadContext) -> Iterator[Record]:
+    """Yield the rows of Arrow's stream format, which `save_to_disk` writes, or of its file format."""
     with path.open("rb") as stream:
         is_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
@@ -337,7 +379,7 @@ def _arrow(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def _decoded_rows(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Fields]:
-    """`datasets` keeps values of mixed types as JSON text, and notes that in the schema."""
+    """Yield rows as `datasets` would give them: it keeps values of mixed types as JSON text, noted in the schema."""
     features = datasets.Features.from_arrow_schema(schema)
     _leave_images_encoded(features)
     for batch in batches:
@@ -347,7 +389,7 @@ def _decoded_rows(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]
 
 
 def _leave_images_encoded(feature: object) -> None:
-    """To decode one, `datasets` would open its path from the working folder, or fetch its URL."""
+    """Switch image decoding off, or `datasets` would open a path from the working folder, or fetch a URL."""
     if isinstance(feature, datasets.Image):
         feature.decode = False
     elif isinstance(feature, dict):
@@ -362,7 +404,7 @@ def _rows_at_once(row_bytes: int) -> int:
 
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-READERS: dict[str, Callable[[Path, Reading], Iterator[Record | TextPart]]] = {
+READERS: dict[str, Callable[[Path, ReadContext], Iterator[Record | TextPart]]] = {
     **dict.fromkeys(TEXT_SUFFIXES, _text),
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,

@@ -1,4 +1,4 @@
-"""What passes from one stage of reading to the next."""
+"""The types that pass from one stage of the data pipeline to the next."""
 
 import json
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-MOST_CHARACTERS = 250_000_000  # in one record: about 60 million tokens
+MAX_CHARACTERS = 250_000_000  # in one record: about 60 million tokens
 
 Fields = dict[str, Any]  # an object as JSON or Arrow gives it
 Notes = Counter[str]  # what was left out or may be a mistake, in words for the user, and how often
@@ -18,13 +18,15 @@ class DataError(ValueError):
 
 
 class Record(NamedTuple):
+    """One line, row or object of a source. `place` names it in errors, as "chats.jsonl, line 3"."""
+
     place: str
     fields: Fields
     folder: Path = Path()  # where the relative paths in it start
 
 
 class Repeated(NamedTuple):
-    """Stands for the cells under a name that a table's header has more than once. Only to read it is an error."""
+    """The value of a column whose name a table's header has more than once. It is an error only if it is read."""
 
     times: int
 
@@ -39,18 +41,21 @@ class Medium(NamedTuple):
 
 
 class Example(NamedTuple):
-    """A document as text."""
+    """A document as text, with the character spans that the loss is computed on."""
 
     text: str
     kind: Literal["text", "completion", "chat"] = "text"
-    learnt: tuple[tuple[int, int], ...] = ()  # character spans, in order; all of a plain text is learnt
+    loss_spans: tuple[tuple[int, int], ...] = ()  # (start, stop), in order. Unused by "text", which is never masked
     is_last: bool = True  # False where the document goes on in the next example
-    stops: frozenset[str] = frozenset()  # the tokens that end its learnt turns
+    stops: frozenset[str] = frozenset()  # the tokens that end the turns in its loss spans
     media: tuple[Medium, ...] = ()  # those that its placeholders stand for
 
 
 class TextPart(NamedTuple):
-    """The next stretch of a text file, which is one document of any size."""
+    """The next chunk of a text file, which is one document of any size.
+
+    The field names go into the corpus digest, which a resume compares, so they must not change.
+    """
 
     text: str
     is_last: bool
@@ -60,31 +65,32 @@ class TextPart(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """A document as tokens, or the next stretch of one."""
+    """A document as tokens, or the next chunk of one."""
 
-    ids: np.ndarray
-    learnt: np.ndarray
+    ids: np.ndarray  # [tokens], int32
+    loss_mask: np.ndarray  # [tokens], true where the token is a prediction target
     kind: str  # "text" may be split over sequences; the others are cut, since their rest would lack the prompt
     is_last: bool = True
-    media: tuple[tuple[int, Medium], ...] = ()  # each after the place where its tokens end. Only in a whole document
+    media: tuple[tuple[int, Medium], ...] = ()  # (end of its tokens, image or video). Only in a whole document
 
 
 class Pair(NamedTuple):
-    """Two answers to one prompt."""
+    """A preference pair for DPO: the documents of two answers to one prompt, each with its own copy of the prompt."""
 
     chosen: list[Example]
     rejected: list[Example]
 
 
-NOTHING = Example("")  # stands for a row with nothing to learn, so that it is counted
+DROPPED = Example("")  # stands for a record with nothing to train on, so that it is counted. Compare with `is`
 
 
 def too_long(place: str) -> DataError:
-    return DataError(f"{place}, is longer than the {MOST_CHARACTERS:,} characters that a record may have. Split it.")
+    """Return the error for a record of more than MAX_CHARACTERS."""
+    return DataError(f"{place}, is longer than the {MAX_CHARACTERS:,} characters that a record may have. Split it.")
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Tables keep lists and objects as JSON text."""
+    """Parse `value` as JSON if it is text, as lists and objects are in a table. `what` begins the error message."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 import datasets
 
-from lit_cp.finetune.data.readers import READERS, TEXT_SUFFIXES, Reading, read, suffix, table_records
+from lit_cp.finetune.data.readers import READERS, TEXT_SUFFIXES, ReadContext, read, suffix, table_records
 from lit_cp.finetune.data.records import DataError, Fields, Record, TextPart
 
 _CARDS = {"readme", "license", "licence", "changelog", "notice"}
@@ -21,13 +21,15 @@ _METADATA = re.compile(r"dataset_infos?\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arr
 
 @dataclass
 class Listing:
+    """The files of a source: those that are read, in order, and those that are not."""
+
     read: list[Path] = field(default_factory=list)
     left_out: dict[Path, str] = field(default_factory=dict)  # each with the reason
 
 
 @dataclass(frozen=True)
 class Source:
-    """`path` is a file, a folder, a glob, a hub id, or None for Python's reference text.
+    """Where records come from. `path` is a file, a folder, a glob, a hub id, or None for Python's reference text.
 
     Of several splits, the first that the dataset has is read.
     """
@@ -45,7 +47,7 @@ class Source:
 
     @cached_property
     def listing(self) -> Listing:
-        """The hub has no files."""
+        """The source's files. It is empty for a hub dataset and for the built-in text."""
         if self.path is None:
             return Listing()
         path = Path(self.path).expanduser()
@@ -66,12 +68,16 @@ class Source:
         return files
 
     def version(self) -> object:
-        """Changes when the contents do. A hub dataset is taken not to change."""
+        """Return the source's part of the cache key: its files' paths, sizes and times.
+
+        A hub dataset is taken not to change, so its id, subset and split stand for it.
+        """
         if self.path is None:
             return _reference_texts()
         return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in self.listing.read] or repr(self)
 
-    def items(self, reading: Reading) -> Iterator[Record | TextPart]:
+    def items(self, reading: ReadContext) -> Iterator[Record | TextPart]:
+        """Yield the source's records, and the parts of its text files, in order."""
         if self.path is None:
             yield from (Record(str(self), {"text": text}) for text in _reference_texts())
         elif self.listing.read:
@@ -82,7 +88,7 @@ class Source:
             yield from table_records(f"{self.path}, split {split}", rows)
 
     def hub_part(self) -> str:
-        """The subset and the split that are read from the hub; nothing, for other sources."""
+        """Describe the subset and the split that are read from the hub. For other sources, return ""."""
         if self.path is None or self.listing.read:
             return ""
         return (f"subset {self.subset}, " if self.subset else "") + f"split {self._hub[0]}"
@@ -93,6 +99,7 @@ class Source:
 
     @cached_property
     def _hub(self) -> tuple[str, Iterable[Fields]]:
+        """The first of the splits that the hub dataset has, and a stream of its rows."""
         for split in self._splits:
             try:
                 rows = datasets.load_dataset(self.path, self.subset, split=split, streaming=True)
@@ -107,7 +114,10 @@ class Source:
         raise AssertionError("a source has at least one split")
 
     def _walk(self, folders: list[Path]) -> Listing:
-        """Links are followed last, so that a folder which is reached twice is read once, under its own name."""
+        """List the files under `folders`.
+
+        Links are followed last, so that a folder which is reached twice is read once, under its own name.
+        """
         files, seen, waiting = Listing(), set(), deque(folders)
         while waiting:
             path = waiting.popleft()
@@ -123,13 +133,18 @@ class Source:
                 for entry, reason in self._entries(path).items():
                     if reason:
                         files.left_out[entry] = reason
+                    elif entry.is_symlink():
+                        waiting.append(entry)
                     else:
-                        (waiting.append if entry.is_symlink() else waiting.appendleft)(entry)
+                        waiting.appendleft(entry)
         files.read.sort()
         return files
 
     def _entries(self, folder: Path) -> dict[Path, str]:
-        """Each with the reason to leave it out, if there is one. `save_to_disk` lists what belongs to its dataset."""
+        """Map each entry of `folder` to the reason to leave it out, or to "".
+
+        In a folder that `save_to_disk` wrote, only what its own lists name is read.
+        """
         entries = sorted(folder.iterdir())
         if (folder / "dataset_dict.json").is_file():
             splits = _listed(folder / "dataset_dict.json", "splits")
@@ -145,10 +160,12 @@ class Source:
                 raise DataError(f"{folder} lacks {missing[0]}, which its state.json lists. Copy or save it again.")
         else:
             return {entry: "hidden" if entry.name.startswith(".") else "" for entry in entries}
-        return {e: "" if e.name in kept else "metadata" if e.suffix == ".json" else reason for e in entries}
+        reasons = {entry: "metadata" if entry.suffix == ".json" else reason for entry in entries}
+        return reasons | {entry: "" for entry in entries if entry.name in kept}
 
 
 def _listed(path: Path, key: str) -> list[Any]:
+    """Read the list under `key` from a JSON file that `save_to_disk` wrote."""
     try:
         return json.loads(path.read_bytes())[key]
     except (ValueError, KeyError, TypeError) as error:
@@ -156,7 +173,10 @@ def _listed(path: Path, key: str) -> list[Any]:
 
 
 def _leave_out_descriptions(files: Listing) -> None:
-    """Among texts a README is one more text, unless it opens with a dataset card's front matter."""
+    """Move dataset cards, licences and metadata from the files that are read to those that are left out.
+
+    Among texts a README is one more text, unless it opens with a dataset card's front matter.
+    """
     if len(files.read) < 2:
         return
     has_records = any(suffix(path) in READERS.keys() - TEXT_SUFFIXES for path in files.read)
@@ -171,6 +191,7 @@ def _leave_out_descriptions(files: Listing) -> None:
 
 
 def _reference_texts() -> list[str]:
+    """Return the default corpus: the topics of Python's `help`, which need no download."""
     from pydoc_data.topics import topics
 
     return list(dict.fromkeys(topics.values()))

@@ -10,24 +10,27 @@ from lit_cp.finetune.data.records import Notes
 
 @dataclass
 class Summary:
+    """The counts of a corpus. They are stored as JSON in its cache, under these field names."""
+
     sequences: int = 0
     tokens: int = 0
-    labelled: int = 0
-    split: int = 0
-    cut: int = 0
-    longest: int = 0
-    highest_token: int = 0
+    labelled: int = 0  # tokens in the loss mask
+    split: int = 0  # plain texts that take several sequences
+    cut: int = 0  # other documents that were truncated
+    longest: int = 0  # tokens in the longest document, before it was split or truncated
+    highest_token: int = 0  # the highest id that the model must embed
     pairs: int = 0
     media: Counter[str] = field(default_factory=Counter)  # images and videos
     media_stamp: str = ""  # of their files, when they were read
-    kinds: Counter[str] = field(default_factory=Counter)  # "dropped" counts examples with nothing to learn
+    kinds: Counter[str] = field(default_factory=Counter)  # "dropped" counts examples with nothing to train on
     lengths: Counter[int] = field(default_factory=Counter)  # documents, by the next power of two
-    stop_tokens: Counter[str] = field(default_factory=Counter)  # documents that learn each as the end of a turn
+    stop_tokens: Counter[str] = field(default_factory=Counter)  # documents in which each ends a trained turn
     notes: Notes = field(default_factory=Counter)
     hub_part: str = ""
     digest: str = ""  # of the records, whatever the place or the format of their files
 
     def __str__(self) -> str:
+        """Return the counts in one line. Checkpoints store it, and a resume compares the part before the first ";"."""
         dropped = self.kinds["dropped"]
         extras = {"preference pairs": self.pairs, "images": self.media["image"], "videos": self.media["video"]}
         return (
@@ -36,21 +39,28 @@ class Summary:
         ) + "".join(f"; {count:,} {name}" for name, count in extras.items() if count)
 
     def count(self, piece: Piece, seq_len: int, is_kept: bool) -> None:
-        if (length := piece.document_tokens) is None:
+        """Count the document that `piece` ends. Its earlier pieces count for nothing."""
+        length = piece.document_tokens
+        if length is None:
             return
         self.kinds[piece.kind if is_kept else "dropped"] += 1
         self.media.update(medium.kind for medium in piece.media)
         if length:
             self.lengths[1 << (length - 1).bit_length()] += 1
         self.longest = max(self.longest, length)
-        self.split += is_kept and length > seq_len and piece.kind == "text"
-        self.cut += is_kept and length > seq_len and piece.kind != "text"
+        if is_kept and length > seq_len:
+            if piece.kind == "text":
+                self.split += 1
+            else:
+                self.cut += 1
 
     def to_json(self) -> str:
+        """Serialise the counts. A Counter becomes a list of pairs, since JSON would turn integer keys into text."""
         return json.dumps({name: list(x.items()) if isinstance(x, Counter) else x for name, x in vars(self).items()})
 
     @classmethod
     def from_json(cls, text: str) -> "Summary":
+        """Read what `to_json` wrote."""
         summary = cls()
         for name, value in json.loads(text).items():
             setattr(summary, name, Counter(dict(value)) if isinstance(value, list) else value)

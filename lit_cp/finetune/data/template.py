@@ -1,7 +1,9 @@
-"""A chat template, asked what a server would give the model, and what the model would then generate.
+"""Find a turn's prompt and loss spans from any Jinja chat template.
 
-Templates differ in how a turn ends, and in the form in which they want reasoning and a call's arguments. No model is
-named here: each habit is read off a few tiny conversations.
+Few templates mark what the assistant generates. So a turn is rendered twice, as a generation prompt and with its
+answer, and the difference is what the model must generate, up to its stop token. Templates also differ in how a turn
+ends, and in the form in which they want reasoning and a call's arguments. No model is named here: each convention is
+found by rendering a few tiny probe conversations and looking for their texts in the result.
 """
 
 import json
@@ -28,10 +30,10 @@ _PLAIN = (
     "{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-THINK, THOUGHT = "<think>", "</think>"
+THINK, THINK_END = "<think>", "</think>"
 _FIX = "Give --data.chat_template one that does"
 
-# The tiny conversations. Their texts are digits, which no template alters.
+# The probe conversations. Their texts are digits, which no template alters.
 _FIRST, _SECOND = "70421", "70422"
 _QUESTION: Message = {"role": "user", "content": "70420"}
 _ANSWER: Message = {"role": "assistant", "content": _FIRST}
@@ -43,30 +45,32 @@ class Reply(NamedTuple):
     """What the model generates in one turn."""
 
     text: str
-    learnt: list[tuple[int, int]]  # character spans; a template's own mark may begin in the prompt, below 0
+    loss_spans: list[tuple[int, int]]  # character spans; a generation mark may begin in the prompt, below 0
     stop: str | None  # its last token, if that is one of the tokenizer's added ones
     notes: Notes
 
 
 class _CallForm(NamedTuple):
+    """How a template wants a tool call: arguments as JSON text or an object, and "" or None for no content."""
+
     arguments_as_text: bool
     no_content: str | None
 
 
 class _Tags(NamedTuple):
-    """What stands around a thought."""
+    """The text that a template writes around reasoning."""
 
     opening: str
     closing: str  # of an empty thought
 
 
 def plain_template(starts_with_bos: bool) -> str:
-    """For a tokenizer that has no template of its own."""
+    """Return the chat template for a tokenizer that has none of its own."""
     return ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN
 
 
 def read_template(given: str) -> str:
-    """`given` is a template, or the path of a file that holds one."""
+    """Return a template's source. `given` is the template itself, or the path of a file that holds one."""
     if "{{" in given or "{%" in given:
         return given
     try:
@@ -76,13 +80,20 @@ def read_template(given: str) -> str:
 
 
 class ChatTemplate:
+    """A chat template, with the conventions that were found by probing it.
+
+    Pass a chat through `adapted` first. Then `prompt` and `reply` give the two halves of each of the assistant's turns.
+    """
+
     def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self._source, self._variables, self._eos = source, tokenizer.special_tokens_map, tokenizer.eos_token
         self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         added = {*tokenizer.all_special_tokens, *map(str, tokenizer.added_tokens_decoder.values())}
         self._added = {token for token in added if token.strip()}
-        whole = sorted(self._added | {THINK, THOUGHT}, key=len, reverse=True)
-        self._longest, self._unit = len(whole[0]), re.compile("|".join([*map(re.escape, whole), "."]), re.DOTALL)
+        whole = sorted(self._added | {THINK, THINK_END}, key=len, reverse=True)
+        self._longest = len(whole[0])
+        # Matches one added token or else one character, so that no comparison of texts ends inside such a token.
+        self._unit = re.compile("|".join([*map(re.escape, whole), "."]), re.DOTALL)
         self._writes_role = cache(self._try_role)
         self._wants_parts = False  # LLaVA's template, for one, writes no content that is plain text
         if _FIRST not in self._try(_ANSWER):
@@ -92,44 +103,50 @@ class ChatTemplate:
             raise DataError(f"the chat template does not write the assistant's text. {_FIX}.")
 
     def adapted(self, chat: Chat, notes: Notes) -> Chat:
-        """`chat` in the form that this template reads. One with reasoning is served with thinking switched on."""
+        """Return `chat` in the form that this template reads, with thinking switched on if it has reasoning."""
         messages = [self._adapted(message, notes) for message in chat.messages]
         if chat.settings.get("tools") and "tools" not in self._source:
             notes[f"chat(s) have tools, which the chat template does not write. {_FIX}"] += 1
         thinks = any(_reasoning(message) for message in messages if message["role"] == "assistant")
-        return Chat(messages, ({"enable_thinking": True, "thinking": True} if thinks else {}) | chat.settings)
+        defaults = {"enable_thinking": True, "thinking": True} if thinks else {}
+        return Chat(messages, defaults | chat.settings)
 
     def whole(self, chat: Chat) -> str:
+        """Render all of `chat`, with no generation prompt."""
         return self._render(chat)[0]
 
     def prompt(self, history: Chat) -> str:
-        """What a server gives the model, to have it answer."""
+        """Render `history` with the generation prompt, as an inference server would."""
         return self._render(history, add_generation_prompt=True)[0] + self._header
 
     def reply(self, history: Chat, prompt: str, message: Message) -> Reply:
-        """`prompt` is that of `history`."""
+        """Return what the model must generate after `prompt`, which is that of `history`, to say `message`."""
         message = self._as_generated(message)
         whole, marks = self._render(Chat([*history.messages, message], history.settings))
         if not whole.startswith(prompt):  # the turns before were rewritten, or the prompt opens a thought
-            opened, prompt = self._opened_thought(prompt), self.prompt(Chat([_QUESTION], history.settings))
+            # Render the turn after a probe question instead, which leaves the template no history to rewrite.
+            opened = self._opened_thought(prompt)
+            prompt = self.prompt(Chat([_QUESTION], history.settings))
             prompt = prompt.removesuffix(self._opened_thought(prompt)) + opened
             whole, marks = self._render(Chat([_QUESTION, message], history.settings))
         start = len(prompt) if whole.startswith(prompt) else len(self._shared(prompt, whole))
         written = whole[start:]
         text = self._ended(self._with_thought(prompt, written, message), "tool_calls" in message)
-        learnt = [(0, len(text))]
+        loss_spans = [(0, len(text))]
+        # The template's own {% generation %} marks decide, where they describe the same text.
         if self._has_marks and start == len(prompt) and (written.startswith(text) or text.startswith(written)):
-            learnt = [(first - start, last - start) for first, last in marks if last > start]
-            text = max(text, written[: learnt[-1][1] if learnt else 0], key=len)
-        stop = self._last_token(text[: learnt[-1][1] if learnt else 0])
-        notes = self._losses(text, message)
-        if learnt and stop is None:
+            loss_spans = [(first - start, last - start) for first, last in marks if last > start]
+            text = max(text, written[: loss_spans[-1][1] if loss_spans else 0], key=len)
+        stop = self._last_token(text[: loss_spans[-1][1] if loss_spans else 0])
+        notes = self._omissions(text, message)
+        if loss_spans and stop is None:
             notes[f"turn(s) teach no special token to stop at, since the chat template ends them with none. {_FIX}"] = 1
         if "tool_calls" in message and not message["content"] and self._call_form is None:
-            learnt, stop = [], None  # all that is left of it would teach the model to say nothing
-        return Reply(text, learnt, stop, notes)
+            loss_spans, stop = [], None  # all that is left of it would teach the model to say nothing
+        return Reply(text, loss_spans, stop, notes)
 
     def _render(self, chat: Chat, add_generation_prompt: bool = False) -> tuple[str, list[tuple[int, int]]]:
+        """Return the rendered text, and the character spans of its `{% generation %}` marks."""
         wants_marks = self._has_marks and not add_generation_prompt
         fixed = {"add_generation_prompt": add_generation_prompt, "return_assistant_tokens_mask": wants_marks}
         messages = [in_parts(message, self._wants_parts) for message in chat.messages]
@@ -149,6 +166,7 @@ class ChatTemplate:
     # From the data's form to the template's
 
     def _adapted(self, given: Message, notes: Notes) -> Message:
+        """Put one message's role, reasoning and tool calls in the form that this template reads."""
         message, role = dict(given), given["role"]
         if role == "developer" and not self._writes_role(role):
             message["role"] = "system"
@@ -159,62 +177,66 @@ class ChatTemplate:
         content, reasoning = message["content"], message.pop("reasoning_content", "")
         if self._closer in self._added:
             content = content.removesuffix(self._closer)
-        if self._writes_reasoning and not reasoning and content.lstrip().startswith(THINK) and THOUGHT in content:
-            reasoning, _, content = content.lstrip().removeprefix(THINK).partition(THOUGHT)
+        if self._writes_reasoning and not reasoning and content.lstrip().startswith(THINK) and THINK_END in content:
+            reasoning, _, content = content.lstrip().removeprefix(THINK).partition(THINK_END)
             reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
         if reasoning:
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
         return _in_form(message | {"content": content}, self._call_form or _CallForm(False, ""))
 
     def _as_generated(self, message: Message) -> Message:
-        """A template that knows thoughts only within the text gets this turn's there. Later prompts go without it."""
+        """Move this turn's reasoning into its content, for a template that knows reasoning only there.
+
+        Later prompts go without it.
+        """
         reasoning = message.get("reasoning_content")
         if not reasoning or self._writes_reasoning or "think>" not in self._source:
             return message
-        return message | {"content": f"{THINK}\n{reasoning}\n{THOUGHT}\n\n{message['content'] or ''}"}
+        return message | {"content": f"{THINK}\n{reasoning}\n{THINK_END}\n\n{message['content'] or ''}"}
 
     # From what the template writes to what is generated
 
     def _opened_thought(self, prompt: str) -> str:
-        """The end of `prompt` that opens a thought, if it has one."""
+        """Return the end of `prompt` that opens a reasoning block, or "" if it opens none."""
         end, opening = prompt[-256:], self._thought_tags.opening
         return end[end.rindex(opening) :] if end.rstrip().endswith(opening) else ""
 
     def _with_thought(self, prompt: str, written: str, message: Message) -> str:
-        """Some templates drop the thought even from the last turn, though the model generates it."""
+        """Restore reasoning that the template dropped even from the last turn, or close a block that it left open."""
         reasoning, is_open = _reasoning(message), self._opened_thought(prompt)
-        was_dropped = reasoning and THOUGHT not in written.removeprefix(THINK).lstrip().removeprefix(THOUGHT)
-        if was_dropped and not self._writes_reasoning and THOUGHT in (message["content"] or ""):
-            thought = message["content"].partition(THOUGHT)[0] + THOUGHT
+        was_dropped = reasoning and THINK_END not in written.removeprefix(THINK).lstrip().removeprefix(THINK_END)
+        if was_dropped and not self._writes_reasoning and THINK_END in (message["content"] or ""):
+            thought = message["content"].partition(THINK_END)[0] + THINK_END
             if is_open:
                 thought = thought.lstrip().removeprefix(THINK).removeprefix(prompt[len(prompt.rstrip()) :])
-            return thought + re.sub(rf"\A({THINK})?\s*{THOUGHT}", "", written)
+            return thought + re.sub(rf"\A({THINK})?\s*{THINK_END}", "", written)
         closing = self._thought_tags.closing
         return closing + written if is_open and closing.strip() not in written else written
 
     def _ended(self, written: str, is_call: bool) -> str:
-        """Up to and with the token at which generation stops."""
+        """Make `written` end with the token at which generation stops."""
         text = written.removesuffix(self._trailer).rstrip()
         if not self._closer:
             return text + self._opener_of_next[is_call]
         last, rest = self._unfinished_call
         return text + rest if is_call and text.endswith(last) else text
 
-    def _losses(self, text: str, message: Message) -> Notes:
+    def _omissions(self, text: str, message: Message) -> Notes:
+        """Count the tool calls, reasoning and text of `message` that the template left out of `text`."""
         notes: Notes = Counter()
         names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
         if lost := sum(max(times - text.count(name), 0) for name, times in names.items()):
-            notes[f"tool call(s) are not learnt, since the chat template does not write them. {_FIX}"] = lost
-        beside_calls = (message["content"] or "").rpartition(THOUGHT)[2].strip() if names else ""
+            notes[f"tool call(s) are not trained on, since the chat template does not write them. {_FIX}"] = lost
+        beside_calls = (message["content"] or "").rpartition(THINK_END)[2].strip() if names else ""
         for what, said in {"their reasoning": _reasoning(message), "the text beside a call": beside_calls}.items():
             if said and said[:40].splitlines()[0].strip() not in text:
                 notes[f"turn(s) lose {what}, since the chat template does not write it. {_FIX}"] = 1
         return notes
 
-    # Habits
+    # Conventions, found by rendering the probe conversations
 
     def _try(self, *messages: Message, **settings: Any) -> str:
-        """The conversation that follows a question; nothing, if the template refuses it."""
+        """Render the probe question followed by `messages`. Return "" if the template refuses them."""
         try:
             return self._render(Chat([_QUESTION, *messages], settings))[0]
         except DataError:
@@ -244,11 +266,12 @@ class ChatTemplate:
 
     @cached_property
     def _trailer(self) -> str:
+        """What the template writes after the last answer's end-of-turn token, such as a newline."""
         return self._after_answer[0][len(self._closer) :]
 
     @cached_property
     def _opener_of_next(self) -> tuple[str, str]:
-        """Where nothing ends a turn, the model stops by opening the next: after an answer, and after a call."""
+        """The stop tokens after an answer and after a call, where nothing ends a turn: those that open the next."""
 
         def opener(text: str) -> str | None:
             first = self._unit.match(text, len(text) - len(text.lstrip()))
@@ -268,7 +291,10 @@ class ChatTemplate:
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
-        """The first in which a call is written, with arguments that are neither Python's nor encoded twice."""
+        """The first form in which a call's arguments are written neither as Python's repr nor encoded twice.
+
+        It is None if there is no such form, as when the template writes no calls.
+        """
         arguments = {"a": _FIRST}
         for form in (_CallForm(as_text, empty) for empty in ("", None) for as_text in (False, True)):
             text = self._try(_in_form({"role": "assistant", "content": "", "tool_calls": [_CALL]}, form))
@@ -278,6 +304,7 @@ class ChatTemplate:
 
     @cached_property
     def _reasoned(self) -> str:
+        """The rendering of a probe answer that has reasoning."""
         return self._try(_ANSWER | {"reasoning_content": _SECOND, "thinking": _SECOND}, enable_thinking=True)
 
     @property
@@ -286,15 +313,16 @@ class ChatTemplate:
 
     @cached_property
     def _thought_tags(self) -> _Tags:
-        """The usual ones, unless the template has its own: from its last added token on, and up to the answer."""
+        """The tags around reasoning: <think> and </think>, unless the probe shows the template's own."""
         before, _, after = self._reasoned.partition(_SECOND)
         starts = [unit.start() for unit in self._unit.finditer(before) if unit.group() in self._added]
         answered = self._try(_ANSWER, enable_thinking=True)
-        if THOUGHT in after or _FIRST not in after or not starts or before[starts[-1] :] in answered:
-            return _Tags(THINK, f"\n{THOUGHT}\n\n")
+        if THINK_END in after or _FIRST not in after or not starts or before[starts[-1] :] in answered:
+            return _Tags(THINK, f"\n{THINK_END}\n\n")
         return _Tags(before[starts[-1] :].rstrip(), after.partition(_FIRST)[0].lstrip())
 
     def _try_role(self, role: str) -> bool:
+        """Return whether the template writes the content of a message that has `role`."""
         if role == "tool":
             return _SECOND in self._calls(1, _RESULT)
         try:
@@ -303,25 +331,30 @@ class ChatTemplate:
             return False
 
     def _calls(self, number: int, *then: Message) -> str:
+        """Render a probe turn of `number` tool calls, followed by the messages `then`."""
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL] * number}
         return self._try(_in_form(call, self._call_form or _CallForm(False, "")), *then)
 
     def _shared(self, one: str, other: str) -> str:
-        """Their common beginning, which never ends inside a token such as <think>."""
+        """Return the common prefix of two texts, which never ends inside a token such as <think>."""
         units = zip(*(map(re.Match.group, self._unit.finditer(text)) for text in (one, other)))
         return "".join(unit for unit, _ in takewhile(lambda both: both[0] == both[1], units))
 
     def _last_token(self, text: str) -> str | None:
+        """Return the added token that `text` ends with, white space aside, or None."""
         units = self._unit.findall(text.rstrip()[-self._longest :])
         return units[-1] if units and units[-1] in self._added else None
 
 
 def _reasoning(message: Message) -> str:
-    before, closed, _ = (message["content"] or "").partition(THOUGHT)
+    """Return a message's reasoning, from its own field or from before a </think> in its content."""
+    before, closed, _ = (message["content"] or "").partition(THINK_END)
     return (message.get("reasoning_content") or (before.lstrip().removeprefix(THINK) if closed else "")).strip()
 
 
 def _in_form(message: Message, form: _CallForm) -> Message:
+    """Return `message` with its tool calls in `form`."""
+
     def converted(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         if not form.arguments_as_text:

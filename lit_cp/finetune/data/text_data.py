@@ -1,4 +1,4 @@
-"""The built-in DataModule: packed sequences, with documents kept apart."""
+"""The built-in DataModule, for pre-training, SFT and DPO on packed sequences."""
 
 import os
 import tempfile
@@ -13,10 +13,10 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lit_cp.finetune.data.corpus import APART, Corpus
+from lit_cp.finetune.data.corpus import MIXED_LOSS_ADVICE, Corpus
 from lit_cp.finetune.data.entries import Entry, entries_of, validation_source, weights_of
 from lit_cp.finetune.data.layouts import LayoutName
-from lit_cp.finetune.data.mixture import Batch, MixingSampler, Sequences, collate, draws
+from lit_cp.finetune.data.mixture import Batch, MixingSampler, Sequences, collate, sequences_per_epoch
 from lit_cp.finetune.data.records import DataError
 from lit_cp.finetune.data.sources import Source
 from lit_cp.finetune.data.template import plain_template, read_template
@@ -27,7 +27,7 @@ from lit_cp.finetune.processors import load_processor, sight_of
 
 
 class TextData(LightningDataModule):
-    """Text, prompts with completions, chats, tokens or preference pairs. Chats may hold images and video frames.
+    """Packs text, prompts with completions, chats, tokens or preference pairs. Chats may hold images and video frames.
 
     Args:
         path: a file, folder, glob or hub id, or a list of them. An entry may be an object with a path, a weight (its
@@ -95,24 +95,28 @@ class TextData(LightningDataModule):
 
     @cached_property
     def corpora(self) -> list[Corpus]:
-        """Built outside any collective, so that a long tokenisation cannot time the other ranks out."""
+        """The corpus of each training source, tokenised at first use.
+
+        They are built outside any collective, so that a long tokenisation cannot time the other ranks out.
+        """
         corpora = [self._build(source, e.column, e.layout) for source, e in zip(self.sources, self._entries)]
         if any(corpus.summary.media for corpus in corpora) and self._take_processors_template():
-            return self.corpora  # so that the chats without images are written in it too
+            return self.corpora  # built again, so that chats without images are written in that template too
         return corpora
 
     @property
     def corpus(self) -> Corpus:
-        """The first source's."""
+        """The corpus of the first training source."""
         return self.corpora[0]
 
     @cached_property
     def val_corpus(self) -> Corpus | None:
+        """The corpus of `val_path`, or None if validation sequences are held out of the training data."""
         if self.val_source is None:
             return None
         corpus = self._build(self.val_source, self.column, self.layout)
         if self.source.path is None and corpus.summary.media and self._take_processors_template():
-            return self.val_corpus  # `lit-cp eval` reads the data as training would
+            return self.val_corpus  # built again in that template: `lit-cp eval` reads the data as training would
         return corpus
 
     @property
@@ -130,18 +134,20 @@ class TextData(LightningDataModule):
 
     @cached_property
     def splits(self) -> tuple[Sequences, Sequences]:
-        """For training and for validation."""
+        """The training sequences and the validation sequences."""
         every = [*self.corpora, *filter(None, [self.val_corpus])]
         if unlike := [other for other in every if bool(other.summary.pairs) != self.has_pairs]:
-            raise DataError(f"Of {self.source} and {unlike[0].source}, only one holds preference pairs. {APART}")
+            raise DataError(
+                f"Of {self.source} and {unlike[0].source}, only one holds preference pairs. {MIXED_LOSS_ADVICE}"
+            )
         held_out = self._validation.rows_of if self.val_corpus is None else [np.empty(0, int)] * len(self.corpora)
         rows = [np.delete(np.arange(len(corpus.rows)), held) for corpus, held in zip(self.corpora, held_out)]
         return Sequences(self.corpora, rows), self._validation
 
     def describe(self) -> str:
-        """Each source with what it gives and what is left out of it."""
+        """Describe each source: what it gives, and what is left out of it."""
         training, validation = self.splits
-        counts, lines = draws(training, self.weights), []
+        counts, lines = sequences_per_epoch(training, self.weights), []
         for corpus, count, size, weight in zip(self.corpora, counts, training.sizes, self.weights or counts):
             lines.append(f"data: {corpus.describe()}")
             if self.weights:
@@ -151,12 +157,14 @@ class TextData(LightningDataModule):
         return "\n".join([*lines, f"{sum(counts):,} to train on and {len(validation):,} to validate"])
 
     def train_dataloader(self) -> DataLoader[Batch]:
+        """Return a loader that resumes within an epoch. The ranks of one model replica get the same batches."""
         sequences = self.splits[0]
         order = self._data_ranks() | {"shuffle": self.shuffle, "seed": _seed()}
-        sampler = MixingSampler(sequences.sizes, draws(sequences, self.weights), **order)
+        sampler = MixingSampler(sequences.sizes, sequences_per_epoch(sequences, self.weights), **order)
         return StatefulDataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=self._collate)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        """Return a loader in which each sequence counts once: masked padding evens out the data-parallel ranks."""
         held_out, ranks = self._validation, self._data_ranks()
         sequences = Sequences(held_out.corpora, held_out.rows_of, padding=-len(held_out) % ranks["num_replicas"])
         sampler = DistributedSampler[int](sequences, **ranks, shuffle=False)
@@ -165,6 +173,7 @@ class TextData(LightningDataModule):
         return DataLoader(sequences, self.batch_size, sampler=sampler, collate_fn=self._collate)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resume compares, and what an export needs: the tokenizer, the template and the stop tokens."""
         stops = {token for corpus in self.corpora for token in corpus.summary.stop_tokens}
         return {
             "summary": self._summary,
@@ -175,7 +184,10 @@ class TextData(LightningDataModule):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Compares the counts of documents, tokens and sequences, which checkpoints of every version hold."""
+        """Warn if the checkpoint's counts of documents, tokens and sequences differ from this data's.
+
+        Checkpoints of every format hold those counts, and not all hold the fingerprint.
+        """
         saved = state_dict.get("summary", self._summary)
         if saved.partition(";")[0] != self._summary.partition(";")[0]:
             rank_zero_warn(
@@ -192,7 +204,7 @@ class TextData(LightningDataModule):
         return partial(collate, vision=self.vision)
 
     def _take_processors_template(self) -> bool:
-        """Whether that changed the tokenizer's."""
+        """Give the tokenizer the processor's chat template, and return whether that changed it."""
         if self.vision is None or self.vision.template in (None, self.tokenizer.chat_template):
             return False
         self.tokenizer.chat_template = self.vision.template
@@ -206,11 +218,15 @@ class TextData(LightningDataModule):
 
     @cached_property
     def _validation(self) -> Sequences:
+        """All of `val_path`, or else a sample of each corpus that does not depend on the run's seed."""
         if self.val_corpus is not None:
             return Sequences([self.val_corpus], [np.arange(len(self.val_corpus.rows))])
-        sizes = [len(corpus.rows) for corpus in self.corpora]
-        counts = [min(max(int(size * self.val_fraction), size >= 8 and self.val_fraction > 0), 256) for size in sizes]
-        held_out = [np.random.default_rng(0).choice(n, int(count), replace=False) for n, count in zip(sizes, counts)]
+        held_out = []
+        for corpus in self.corpora:
+            size = len(corpus.rows)
+            at_least = 1 if size >= 8 and self.val_fraction > 0 else 0
+            count = min(max(int(size * self.val_fraction), at_least), 256)
+            held_out.append(np.random.default_rng(0).choice(size, count, replace=False))
         return Sequences(self.corpora, held_out)
 
     @property
@@ -237,7 +253,7 @@ class TextData(LightningDataModule):
 
     @cached_property
     def _tokenizer_files(self) -> dict[str, bytes]:
-        """A checkpoint carries its tokenizer, so that an export needs nothing else."""
+        """The tokenizer's files, which a checkpoint carries so that an export needs nothing else."""
         with tempfile.TemporaryDirectory() as folder:
             self.tokenizer.save_pretrained(folder)
             if any(corpus.summary.kinds["chat"] for corpus in self.corpora) and not self.tokenizer.chat_template:
@@ -245,8 +261,10 @@ class TextData(LightningDataModule):
             return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
     def _data_ranks(self) -> dict[str, Any]:
+        """Return the sampler's `num_replicas` and `rank`, which count data-parallel ranks only."""
         return (self.trainer and self.trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
 
 
 def _seed() -> int:
+    """Return the seed that `seed_everything` set, or 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))

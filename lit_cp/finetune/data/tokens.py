@@ -1,4 +1,9 @@
-"""Tokenise examples in parts of bounded size, with the tokens that the whole text would give."""
+"""Tokenise examples in parts of bounded size, and turn their loss spans into a loss mask.
+
+A tokenizer needs many times a text's size in memory, so a long text is cut into parts. The tokens should still be those
+of the whole text. Each cut is therefore moved to where no token spans it, and each part is tokenised after the few
+characters that precede it (its lead), whose tokens are then dropped.
+"""
 
 import hashlib
 import re
@@ -14,20 +19,26 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase
 from lit_cp.finetune.data.records import Example, Notes, Tokens
 
 PART = 1 << 16  # characters
-BATCH = 1 << 18
+BATCH = 1 << 18  # characters in one call of the tokenizer
 LEAD = 64  # characters before a part that are tokenised with it, since the start of a text is tokenised differently
 
 T = TypeVar("T")
 
 
 class _Part(NamedTuple):
+    """The characters `start:stop` of an example's text."""
+
     example: Example
     start: int
     stop: int
 
 
 class Encoder:
-    """With `parse_special_tokens`, a special token that is spelt out in plain text is read as that token."""
+    """A tokenizer that gives token ids with a loss mask, for texts of any length.
+
+    With `parse_special_tokens`, a special token that is spelt out in plain text is read as that token. `start` and
+    `end` are the BOS and EOS ids, if any, and `digest` identifies the tokenizer's rules.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, parse_special_tokens: bool = False) -> None:
         self.tokenizer, self.parse_special_tokens = tokenizer, parse_special_tokens
@@ -44,36 +55,46 @@ class Encoder:
         self._ids = lru_cache(1024)(lambda text, kind: self._encode([text], kind).input_ids[0])
 
     def tokens(self, examples: Iterable[Example | Tokens], notes: Notes) -> Iterator[Tokens]:
-        """Each document in one or more stretches. A text or a completion begins and ends with the tokenizer's own."""
-        is_first, is_learnt = True, False
+        """Yield each document in one or more chunks. Those that are tokens already pass through.
+
+        A text or a completion gets BOS and EOS, unless it has them. A chat has only what its template wrote.
+        """
+        is_first = True  # the next part begins a document
+        has_loss = False  # the document so far has a token in the loss mask, so its EOS is in it too
         for kind, alike in groupby(examples, lambda example: example.kind if isinstance(example, Example) else None):
             if kind is None:
                 yield from cast(Iterator[Tokens], alike)
                 continue
             parts = (part for example in cast(Iterator[Example], alike) for part in self._parts(example, notes))
-            for part, ids, learnt in self._encoded(parts, kind):
+            for part, ids, loss_mask in self._encoded(parts, kind):
                 is_last = part.example.is_last and part.stop == len(part.example.text)
-                is_learnt = kind == "text" or (is_learnt and not is_first) or bool(learnt.any())
-                is_framed = kind != "chat" and bool(part.example.text)
-                start = self.start if is_framed and is_first and ids[: len(self.start)] != self.start else []
-                end = self.end if is_framed and is_last and ids[-1:] != self.end else []
-                learnt = np.concatenate([np.full(len(start), kind == "text"), learnt, np.full(len(end), is_learnt)])
-                yield Tokens(np.array(start + ids + end, np.int32), learnt, kind, is_last)
+                has_loss = kind == "text" or (has_loss and not is_first) or bool(loss_mask.any())
+                needs_ends = kind != "chat" and bool(part.example.text)
+                bos = self.start if needs_ends and is_first and ids[: len(self.start)] != self.start else []
+                eos = self.end if needs_ends and is_last and ids[-1:] != self.end else []
+                loss_mask = np.concatenate([np.full(len(bos), kind == "text"), loss_mask, np.full(len(eos), has_loss)])
+                yield Tokens(np.array(bos + ids + eos, np.int32), loss_mask, kind, is_last)
                 is_first = is_last
 
     def ids(self, text: str) -> list[int]:
+        """Tokenise `text` as a rendered chat is: special tokens are parsed, and none is added."""
         return self._encode([text], "chat").input_ids[0]
 
     def count(self, text: str) -> int:
+        """Return the number of tokens that `ids` gives for `text`."""
         return len(self.ids(text))
 
     def _parts(self, example: Example, notes: Notes) -> Iterator[_Part]:
-        """A served prompt is tokenised alone, so in a chat no token reaches from it into the reply."""
+        """Cut an example into parts of bounded size.
+
+        A chat is also cut where each reply begins: at inference the prompt is tokenised alone, so no token spans the
+        two.
+        """
         text = example.text
         if example.kind == "text" and not self.parse_special_tokens and self._special.search(text):
             note = "special token(s) are spelt out in plain text, and stay text. To make them tokens, set "
             notes[note + "--data.parse_special_tokens true"] += sum(1 for _ in self._special.finditer(text))
-        replies = [start for start, _ in example.learnt if start] if example.kind == "chat" else []
+        replies = [start for start, _ in example.loss_spans if start] if example.kind == "chat" else []
         for start, stop in pairwise([0, *replies, len(text)]):
             while stop - start > 2 * PART:
                 cut = self._cut(example, start + PART)
@@ -82,7 +103,7 @@ class Encoder:
             yield _Part(example, start, stop)
 
     def _cut(self, example: Example, near: int) -> int:
-        """A place at which one token ends and the next begins: a word's end, if there is one."""
+        """Find a token boundary at or after `near`, by preference at the end of a word."""
         text = example.text
         word_end = re.compile(r"\w(?= )").search(text, near, near + PART // 2)
         first = word_end.end() if word_end else near
@@ -93,30 +114,38 @@ class Encoder:
         return first
 
     def _encoded(self, parts: Iterable[_Part], kind: str) -> Iterator[tuple[_Part, list[int], np.ndarray]]:
-        for batch in batches(parts, lambda part: part.stop - part.start + LEAD, BATCH):
+        """Yield each part with its ids and loss mask, tokenising many in one call."""
+        for batch in batched_by_size(parts, lambda part: part.stop - part.start + LEAD, BATCH):
             texts = [part.example.text[max(part.start - LEAD, 0) : part.stop] for part in batch]
             encoded = self._encode(texts, kind)
             for index, part in enumerate(batch):
                 yield part, *self._without_lead(part, encoded, index)
 
     def _without_lead(self, part: _Part, encoded: BatchEncoding, index: int) -> tuple[list[int], np.ndarray]:
-        """Where a token joins the lead to the part, the part is tokenised again after a newline, or after nothing."""
-        (text, kind, spans, *_), start, stop = part
+        """Return the ids and the loss mask of `part`, which is item `index` of `encoded`, without its lead's tokens.
+
+        Where a token joins the lead to the part, the part is tokenised again after a newline, or after nothing.
+        """
+        example, start, stop = part
+        text, kind, spans = example.text, example.kind, example.loss_spans
         for attempt, lead in enumerate((text[max(start - LEAD, 0) : start], "\n", "")):
             if attempt:
                 encoded, index = self._encode([lead + text[start:stop]], kind), 0
-            ids, before = encoded["input_ids"][index], self._ids(lead, kind) if lead else []
+            ids = encoded["input_ids"][index]
+            before = self._ids(lead, kind) if lead else []
             if ids[: len(before)] == before:
                 break
         ids = ids[len(before) :]
         if kind == "text":
             return ids, np.ones(len(ids), bool)
         starts, stops = np.array(encoded["offset_mapping"][index][len(before) :], int).reshape(-1, 2).T
-        learnt, shift = np.zeros(len(ids), bool), start - len(lead)
+        shift = start - len(lead)  # from the tokenizer's character offsets to the example's
+        loss_mask = np.zeros(len(ids), bool)
+        # A token is in the loss mask if any of its characters is in a span. Only spans that touch this part are tried.
         near = slice(bisect_right(spans, start, key=lambda span: span[1]), bisect_left(spans, (stop, 0)))
         for first, last in spans[near]:
-            learnt[stops.searchsorted(first - shift, "right") : starts.searchsorted(last - shift)] = True
-        return ids, learnt
+            loss_mask[stops.searchsorted(first - shift, "right") : starts.searchsorted(last - shift)] = True
+        return ids, loss_mask
 
     def _encode(self, texts: list[str], kind: str) -> BatchEncoding:
         return self.tokenizer(
@@ -129,7 +158,8 @@ class Encoder:
         )
 
 
-def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+def batched_by_size(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Group `items` in order, and end each group once its sizes add up to `limit` or more."""
     batch, size = [], 0
     for item in items:
         batch.append(item)
@@ -142,4 +172,5 @@ def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iter
 
 
 def digest(value: object) -> str:
+    """Hash `repr(value)`, for cache keys and checkpoints. A named tuple's class and field names are part of it."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,4 +1,9 @@
-"""Ask a vision-language model's processor which tokens an image takes, and for a batch's pixels."""
+"""Ask a vision-language model's processor which tokens an image takes, and for a batch's pixels.
+
+The processor runs twice on each image. While the corpus is built it expands the image's placeholder into tokens, so
+that packing knows the true length; the cache keeps no pixels. For each batch it then gives the vision encoder's inputs.
+Both runs must agree on the number of image tokens, and `Vision.inputs` checks that.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
-from lit_cp.finetune.data.media import pictures
+from lit_cp.finetune.data.media import load_frames
 from lit_cp.finetune.data.messages import MARK, MEDIA, Message
 from lit_cp.finetune.data.records import DataError, Example, Medium, Notes, Tokens
 from lit_cp.finetune.data.tokens import Encoder, digest
@@ -23,9 +28,10 @@ _OFFSETS = "text_replacement_offsets"
 
 
 class Vision:
-    """The processor is loaded at the first image, so that text alone needs none of its libraries.
+    """A vision-language model's processor, as the data pipeline uses it.
 
-    `template` is the one that chats with images are written in.
+    It is loaded at the first image, so that text alone needs none of its libraries. `template` is the chat template for
+    chats with images.
     """
 
     def __init__(self, sight: Sight, load: Callable[[], ProcessorMixin], template: str | None) -> None:
@@ -37,10 +43,11 @@ class Vision:
 
     @property
     def digest(self) -> str:
+        """The part of the cache key that stands for the processor."""
         return digest((self.sight, self.template))
 
     def adapted(self, message: Message) -> Message:
-        """A model that takes no videos is shown each frame as an image."""
+        """Turn a message's videos into an image for each frame, if the processor takes no videos."""
         if MEDIA not in message or hasattr(self.processor, "video_processor"):
             return message
         first, *rest = message["content"].split(MARK)
@@ -48,45 +55,48 @@ class Vision:
         images = [Medium("image", (frame,), None, each.place) for each in message[MEDIA] for frame in each.frames]
         return message | {"content": content, MEDIA: images}
 
-    def opened(self, chat: Example, encoder: Encoder) -> Example:
-        """A processor, unlike a tokenizer, begins a chat with BOS even if the template does not."""
+    def with_bos(self, chat: Example, encoder: Encoder) -> Example:
+        """Prepend BOS to a chat that a processor would tokenise, since it adds one even if the template does not."""
         start = "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.start))
         if not chat.text or chat.text.startswith(start) or (self.sight.has_causal_lm and not chat.media):
             return chat
-        learnt = tuple((first + len(start), stop + len(start)) for first, stop in chat.learnt)
-        return chat._replace(text=start + chat.text, learnt=learnt)
+        loss_spans = tuple((first + len(start), stop + len(start)) for first, stop in chat.loss_spans)
+        return chat._replace(text=start + chat.text, loss_spans=loss_spans)
 
     def placeholder_in(self, text: str, tokenizer: PreTrainedTokenizerBase) -> str | None:
+        """Return an image or video token that `text` spells out, or None."""
         tokens = tokenizer.convert_ids_to_tokens([token for token in self.sight.placeholders if token < len(tokenizer)])
         return next((token for token in tokens if token and token in text), None)
 
     def tokens(self, chat: Example, encoder: Encoder, notes: Notes) -> Tokens:
-        """The whole document, with each placeholder grown to what the processor puts in its place."""
+        """Tokenise a whole chat, with each placeholder expanded as the processor does it. Image tokens are masked."""
         place = chat.media[0].place
         self._require_placeholders(chat)
         if any(encoder.count(self._placeholder(medium.kind)) != 1 for medium in chat.media):
             encoder = self._own_encoder
         output = self._process(chat.text, chat.media, **{f"return_{_OFFSETS}": True})
-        if len(changes := (output.get(_OFFSETS) or [[]])[0]) != len(chat.media):
+        changes = (output.get(_OFFSETS) or [[]])[0]  # for each placeholder: its type, its span and its replacement
+        if len(changes) != len(chat.media):
             raise DataError(f"{place}: {self._name} does not say which tokens an image takes, so it is not supported.")
-        self._type_names(output, place)
-        stretches = list(encoder.tokens([_expanded(chat, changes)], notes))
-        ids, learnt = np.concatenate([x.ids for x in stretches]), np.concatenate([x.learnt for x in stretches])
-        shown = self._types(ids).nonzero()[0]
+        self._type_names(output, place)  # refuses inputs that cannot be packed now, and not at the first batch
+        chunks = list(encoder.tokens([_expanded(chat, changes)], notes))
+        ids = np.concatenate([chunk.ids for chunk in chunks])
+        loss_mask = np.concatenate([chunk.loss_mask for chunk in chunks])
+        shown = self._types(ids).nonzero()[0]  # the positions of image and video tokens
         sizes = [np.count_nonzero(self._types(encoder.ids(change["replacement"]))) for change in changes]
         if not len(shown) == sum(sizes) == np.count_nonzero(self._types(output["input_ids"][0])) or not all(sizes):
             raise DataError(
                 f"{place}: its text spells out a token that stands for an image, or the tokenizer lacks the "
                 "processor's. Remove the token, or use the model's own tokenizer."
             )
-        learnt[shown] = False
+        loss_mask[shown] = False
         of_kind = {kind: iter([x for x in chat.media if x.kind == kind]) for kind in ("image", "video")}
         ends = (int(shown[count - 1]) + 1 for count in accumulate(sizes))
         media = tuple((end, next(of_kind[change["type"]])) for end, change in zip(ends, changes))
-        return Tokens(ids, learnt, chat.kind, media=media)
+        return Tokens(ids, loss_mask, chat.kind, media=media)
 
     def inputs(self, ids: Tensor, media: Sequence[Medium]) -> dict[str, Tensor]:
-        """What the model takes beside the row `ids`, whose documents hold `media` in this order."""
+        """Return the model's other inputs, such as `pixel_values`, for the row `ids`, which holds `media` in order."""
         output = self._process(" ".join(self._placeholder(medium.kind) for medium in media), media)
         types = self._types(ids)
         if np.count_nonzero(types) != np.count_nonzero(self._types(output["input_ids"][0])):
@@ -99,7 +109,7 @@ class Vision:
 
     @cached_property
     def _own_encoder(self) -> Encoder:
-        """A processor may add a token to its tokenizer, as Gemma 4's does for videos."""
+        """The processor's own tokenizer, to which it may have added a token, as Gemma 4's does for videos."""
         return Encoder(self.processor.tokenizer)
 
     @property
@@ -110,6 +120,7 @@ class Vision:
         return str(getattr(self.processor, f"{kind}_token", f"<{kind}>"))
 
     def _require_placeholders(self, chat: Example) -> None:
+        """Refuse a chat whose rendered text lacks exactly one placeholder for each image and video."""
         for kind in ("image", "video") if hasattr(self.processor, "video_processor") else ("image",):
             given, token = sum(medium.kind == kind for medium in chat.media), self._placeholder(kind)
             if (written := chat.text.count(token)) != given:
@@ -120,7 +131,8 @@ class Vision:
                 )
 
     def _process(self, text: str, media: Sequence[Medium], **settings: Any) -> BatchFeature:
-        if images := [image for medium in media if medium.kind == "image" for image in pictures(medium)]:
+        """Run the processor on `text` and the pixels of `media`. Every frame of a video is used."""
+        if images := [image for medium in media if medium.kind == "image" for image in load_frames(medium)]:
             settings["images"] = [images]
         if videos := [medium for medium in media if medium.kind == "video"]:
             timing = [
@@ -134,14 +146,14 @@ class Vision:
             raise DataError(f"{media[0].place}: {self._name} refuses its images: {error}") from error
 
     def _types(self, ids: Tensor | np.ndarray | list[int]) -> np.ndarray:
-        """For each token 0, or the kind of medium that it stands for."""
+        """Return the multimodal token type of each of `ids`, which is 0 for text."""
         mark = self.processor.create_mm_token_type_ids
         if len(inspect.signature(mark).parameters) > 1:  # Idefics3's needs more than the tokens
             mark = partial(ProcessorMixin.create_mm_token_type_ids, self.processor)
         return np.array(mark([ids])[0], np.int64)
 
     def _type_names(self, output: BatchFeature, place: str) -> list[str]:
-        """The inputs that hold `_types`. Any other that runs along the tokens could not be packed."""
+        """Name the processor's outputs that equal `_types`. Other per-token outputs are refused, as unpackable."""
         ids, names = output["input_ids"], []
         for name in sorted(output.keys() - {*_TEXT, _OFFSETS}):
             value = output[name]
@@ -153,13 +165,15 @@ class Vision:
 
 
 def _stacked(video: Medium) -> np.ndarray:
-    frames = pictures(video)
+    """Return a video as `[frames, height, width, 3]`."""
+    frames = load_frames(video)
     if len(sizes := {frame.size for frame in frames}) > 1:
         raise DataError(f"{video.place}: a video's frames must have one size, but have {sorted(sizes)}.")
     return np.stack([np.asarray(frame) for frame in frames])
 
 
 def _expanded(chat: Example, changes: list[dict[str, Any]]) -> Example:
+    """Apply the processor's replacements to the text of `chat`, and move its loss spans to match."""
     growth = [(x["span"][1], len(x["replacement"]) - (x["span"][1] - x["span"][0])) for x in changes]
 
     def moved(at: int) -> int:
@@ -169,5 +183,5 @@ def _expanded(chat: Example, changes: list[dict[str, Any]]) -> Example:
     for change in changes:
         texts += [chat.text[done : change["span"][0]], change["replacement"]]
         done = change["span"][1]
-    learnt = tuple((moved(first), moved(stop)) for first, stop in chat.learnt)
-    return Example("".join([*texts, chat.text[done:]]), chat.kind, learnt)
+    loss_spans = tuple((moved(first), moved(stop)) for first, stop in chat.loss_spans)
+    return Example("".join([*texts, chat.text[done:]]), chat.kind, loss_spans)

@@ -1,4 +1,9 @@
-"""From a checkpoint to a folder that plain `from_pretrained` loads, in one process. Nothing in it is run."""
+"""Export: from a checkpoint to a folder that plain `from_pretrained` loads, in one process.
+
+The checkpoint may come from a stranger, so it is read without unpickling any object, and unless `trust_remote_code` is
+set it chooses only among transformers' and peft's own classes. `rebuild.py` makes the model from its stored config and
+weights, `companions.py` gathers the files that go beside them, and `staging.py` writes all or nothing.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +31,17 @@ def export(
     tokenizer: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path | str:
-    """`source` is a checkpoint, or a folder whose newest complete checkpoint is taken. Returns its path or URL."""
+    """Write a checkpoint's Hugging Face model to the local folder `out`, and return the checkpoint's path or URL.
+
+    Args:
+        source: a checkpoint, or a folder whose newest complete checkpoint is taken. It may be an fsspec URL.
+        out: a local folder that holds no model yet.
+        adapter: write LoRA as a peft adapter. By default it is merged into the weights.
+        dtype: of the weights. By default the checkpoint's.
+        module: the model's attribute name, if the LightningModule trained several.
+        tokenizer: a hub id or folder, in place of the tokenizer used in training.
+        trust_remote_code: run the base model's own code, if its class is not part of transformers.
+    """
     target = Location.of(out)
     if not target.is_local:
         raise ValueError(
@@ -67,6 +82,7 @@ def export_lightning(source: PathOrUrl, out: PathOrUrl, *, trust_remote_code: bo
 
 
 def _find(source: Location) -> Checkpoint:
+    """Return the checkpoint at `source`, or the newest complete one under it."""
     if not source.is_dir() or not source.listing().keys().isdisjoint((META, MANIFEST)):
         return finding.at(source)
     if (newest := finding.newest([source])) is None:
@@ -75,6 +91,7 @@ def _find(source: Location) -> Checkpoint:
 
 
 def _choose_model(models: Mapping[str, Any], name: str | None, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """Return the attribute name and the stored description of the model `name`, or else of the one that was trained."""
     if not models:
         raise ValueError(
             f"{checkpoint.path} describes no Hugging Face model. Only those saved under a lit_cp strategy are exported."
@@ -87,7 +104,7 @@ def _choose_model(models: Mapping[str, Any], name: str | None, checkpoint: Check
 
 
 def _read_weights(checkpoint: Checkpoint, archive: inert.Archive, prefix: str) -> dict[str, Tensor]:
-    """The model's alone: optimizer state and other modules are not read."""
+    """Read the whole tensors under `prefix`. Optimizer state and other modules are not read."""
     (key,) = archive.value["lit_cp"]["weights"]
     if not checkpoint.sharded:
         records = {name: record for name, record in archive.value[key].items() if name.startswith(prefix)}

@@ -23,7 +23,7 @@ _PATTERNS = [GENERATION, PROCESSOR_TEMPLATE, "*processor_config.json", "audio_to
 
 
 def of_model(name: str, revision: str | None) -> Files | None:
-    """The generation config and the processor's files of a folder or hub model. None if it cannot be reached."""
+    """Read the generation config and the processor's files of a folder or hub model, or None if it is out of reach."""
     folder = Path(name).expanduser()
     try:
         if not folder.is_dir():
@@ -41,7 +41,11 @@ def for_export(
     tokenizer: str | None,
     trust_remote_code: bool,
 ) -> Files:
-    """For the model called `name` in the checkpoint `saved`. What that does not hold is taken from the base model."""
+    """Gather the files to write beside the weights of the model `name` in the checkpoint `saved`.
+
+    `facts` is the checkpoint's description of that model. What the checkpoint does not hold is taken from the base
+    model.
+    """
     base, revision = facts["name_or_path"], facts.get("revision")
     files = saved.get(KEY, {}).get(name.partition(".")[0])
     if files is None and base and (files := of_model(base, revision)) is None:
@@ -51,9 +55,7 @@ def for_export(
             stacklevel=2,
         )
     files = dict(files or {})
-    data = next(
-        (x for x in saved.values() if isinstance(x, dict) and x.keys() & {"tokenizer_files", "stop_tokens"}), {}
-    )
+    data = _datamodule_state(saved)
     if tokenizer is not None:
         files |= _tokenizer_files(tokenizer, None, trust_remote_code)
     else:
@@ -63,18 +65,15 @@ def for_export(
         files.pop(PROCESSOR_TEMPLATE, None)  # a processor would prefer it
     if facts["generation_config"]:
         generation = _generation_config(json.loads(facts["generation_config"]), files.get(GENERATION), config)
-        known = generation.get("eos_token_id")
-        stops = known if isinstance(known, list) else [] if known is None else [known]
-        taught = data["stop_tokens"] if "stop_tokens" in data else _unrecorded_stops(files, stops) if data else []
-        if new := [token for token in taught if token not in stops]:
-            generation["eos_token_id"] = [*stops, *new]
+        if data:
+            _add_stop_tokens(generation, data, files)
         generation.pop(DERIVED_FROM_CONFIG, None)  # or transformers may derive it from the config again
         files[GENERATION] = json.dumps(generation, indent=2, sort_keys=True).encode() + b"\n"
     return files
 
 
 def write(files: Files, folder: Path) -> None:
-    """Beside the weights and their config, none of which a stored file may replace."""
+    """Write `files` beside the weights and their config. A name that leaves `folder` or replaces those is refused."""
     (folder / GENERATION).unlink(missing_ok=True)
     for name, contents in files.items():
         try:
@@ -90,8 +89,29 @@ def write(files: Files, folder: Path) -> None:
         path.write_bytes(contents)
 
 
+def _datamodule_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Find what `TextData.state_dict` stored, by its keys: Lightning files it under the name of the subclass."""
+    for value in saved.values():
+        if isinstance(value, dict) and value.keys() & {"tokenizer_files", "stop_tokens"}:
+            return value
+    return {}
+
+
+def _add_stop_tokens(generation: dict[str, Any], data: Mapping[str, Any], files: Files) -> None:
+    """Add the tokens that ended turns in training to `eos_token_id`, or generation would run on past them."""
+    stops = generation.get("eos_token_id")
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    trained = data["stop_tokens"] if "stop_tokens" in data else _unrecorded_stops(files, stops)
+    if new := [token for token in trained if token not in stops]:
+        generation["eos_token_id"] = [*stops, *new]
+
+
 def _generation_config(trained: dict[str, Any], file: bytes | None, config: PreTrainedConfig) -> dict[str, Any]:
-    """A model that was built from its config has never read the file, so only what a program set on it counts."""
+    """Merge the trained model's generation config with the base model's `file`.
+
+    A model that was built from its config has never read the file, so only what a program set on it overrides the file.
+    """
     if file is None or not trained.get(DERIVED_FROM_CONFIG):
         return trained
     derived = json.loads(GenerationConfig.from_model_config(config).to_json_string())
@@ -99,7 +119,7 @@ def _generation_config(trained: dict[str, Any], file: bytes | None, config: PreT
 
 
 def _unrecorded_stops(files: Files, stops: list[int]) -> list[int]:
-    """Format 1 does not say which token ended a turn. The end-of-text token does, if the template writes it."""
+    """Infer the stop token for a format 1 checkpoint, which stores none: EOS, if the template writes it."""
     if TEMPLATE not in files or "tokenizer.json" not in files:
         return []
     template = files[TEMPLATE].decode()
@@ -117,6 +137,7 @@ def _unrecorded_stops(files: Files, stops: list[int]) -> list[int]:
 
 
 def _base_tokenizer_files(base: str, revision: str | None, trust_remote_code: bool) -> Files:
+    """Return the base model's tokenizer files, or warn and return none."""
     if base:
         with suppress(OSError, ValueError):
             return _tokenizer_files(base, revision, trust_remote_code)

@@ -1,4 +1,4 @@
-"""Make a model from what a checkpoint says of it. Its names choose only among transformers' and peft's own classes."""
+"""Rebuild a model from a checkpoint's description, which chooses only among transformers' and peft's own classes."""
 
 import json
 from collections.abc import Mapping
@@ -24,13 +24,17 @@ _NAMES_CODE = ("attn_implementation", "experts_implementation", "megatron_config
 def rebuild(
     facts: Mapping[str, Any], weights: Mapping[str, Tensor], trust_remote_code: bool
 ) -> tuple[PreTrainedModel, "PeftModel | None"]:
-    """The model, and peft's wrapper if it has adapters. No weights are tied, so an adapter merges into one alone."""
+    """Return the model with `weights` loaded, and peft's wrapper if it has adapters.
+
+    `facts` is the checkpoint's description of the model. Weights that are missing, left over or of another shape are
+    refused. None are tied, so that an adapter on the embedding or the head merges into that one alone.
+    """
     model = _empty_model(facts, trust_remote_code)
     wrapped = _with_adapters(model, facts["adapters"], facts.get("revision"))
-    room = model.state_dict()
-    faults = [f"it lacks {name}" for name in sorted(room.keys() - weights.keys())]
+    expected = model.state_dict()
+    faults = [f"it lacks {name}" for name in sorted(expected.keys() - weights.keys())]
     for name, weight in weights.items():
-        if name not in room or room[name].shape != weight.shape:
+        if name not in expected or expected[name].shape != weight.shape:
             faults.append(f"the model has no place for its {name} of shape {tuple(weight.shape)}")
     if faults:
         raise ValueError(
@@ -42,7 +46,7 @@ def rebuild(
 
 
 def merged(model: PreTrainedModel, wrapped: "PeftModel | None") -> PreTrainedModel:
-    """With its adapters merged. Weights are tied again only if they are still equal, and the config says which."""
+    """Merge any adapters into the model. Weights are tied again, here and in the config, only if still equal."""
     pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
     configs = [part.config for part in model.modules() if isinstance(part, PreTrainedModel)]
     tying = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
@@ -59,7 +63,7 @@ def merged(model: PreTrainedModel, wrapped: "PeftModel | None") -> PreTrainedMod
 
 
 def composite_config(model: PreTrainedModel) -> PreTrainedConfig | None:
-    """A config around the model's own, if AutoModelForCausalLM knows the model only as a part of that, as mllama."""
+    """Return a config around the model's own, if AutoModelForCausalLM knows it only as a part of that, as mllama."""
     if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
@@ -70,6 +74,7 @@ def composite_config(model: PreTrainedModel) -> PreTrainedConfig | None:
 
 
 def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedModel:
+    """Build the model on the meta device, from its stored class name and config."""
     settings = _settings(facts["config"])
     kind: Any = None if facts.get("own_code") else getattr(transformers, facts["class"], None)
     with torch.device("meta"):
@@ -95,6 +100,7 @@ def _empty_model(facts: Mapping[str, Any], trust_remote_code: bool) -> PreTraine
 
 
 def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str], revision: str | None) -> "PeftModel | None":
+    """Add empty adapters to `model` in place, from their stored configs. Return peft's wrapper, or None."""
     wrapped = None
     for name, text in adapters.items():
         import peft
@@ -110,6 +116,8 @@ def _with_adapters(model: PreTrainedModel, adapters: Mapping[str, str], revision
 
 
 def _settings(text: str) -> dict[str, Any]:
+    """Parse a stored config, without the settings at any depth that name code or describe the base model's files."""
+
     def decode(found: dict[str, Any]) -> dict[str, Any] | float:
         if found.keys() == {"__float__"}:  # how transformers writes infinity
             return float(found["__float__"])

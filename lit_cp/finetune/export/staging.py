@@ -1,4 +1,8 @@
-"""Put files in a folder, all or none, and never in place of another."""
+"""Put files in a folder, all or none, and never in place of another.
+
+They are written to a hidden folder on the same file system. That is then renamed or, if the destination exists, its
+files are moved in one by one, and taken out again after an error.
+"""
 
 import os
 import tempfile
@@ -13,13 +17,14 @@ _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")
 
 
 def require_no_model(out: Path) -> None:
+    """Refuse `out` if it is a file, or holds a model's config or weights."""
     if out.is_file() or any(any(out.glob(pattern)) for pattern in (*CONFIGS, *_WEIGHTS)):
         raise ValueError(f"{out} already holds a model, or is a file. Remove it, or export to another folder.")
 
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yields an empty folder. Its files are in `out` once the block has ended; after an error, `out` is as it was."""
+    """Yield an empty folder. Its files are in `out` once the block has ended; after an error, `out` is as it was."""
     out = out.resolve()
     try:
         with ExitStack() as undo:
@@ -46,6 +51,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def _move_into(out: Path, draft: Path, files: list[Path], undo: ExitStack) -> None:
+    """Move `files` from `draft` to `out`. The config goes last, so that a killed export does not load as a model."""
     for file in sorted(files, key=lambda path: path.name in CONFIGS):
         target = out / file.relative_to(draft)
         _make_folder(target.parent, undo)
@@ -55,6 +61,7 @@ def _move_into(out: Path, draft: Path, files: list[Path], undo: ExitStack) -> No
 
 
 def _make_folder(folder: Path, undo: ExitStack) -> None:
+    """Create `folder` and its missing parents, and register the removal of each with `undo`."""
     for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
         missing.mkdir(exist_ok=True)
         undo.callback(_remove_if_empty, missing)

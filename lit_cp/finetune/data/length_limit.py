@@ -1,16 +1,22 @@
-"""What a sequence has room for, judged without tokenising all of a long text."""
+"""Tell whether a text overflows `seq_len`, without tokenising all of a very long one.
+
+Chats and completions are truncated at `seq_len`, so text far beyond it would be rendered and tokenised for nothing. The
+tests here are one-sided: they may keep text that will be truncated later, but do not drop text that would fit.
+"""
 
 from lit_cp.finetune.data.tokens import PART, Encoder
 
 MEASURED = 1 << 22  # characters of a chat or a completion that are always read, so that its length is known
 
 
-class Room:
+class LengthLimit:
+    """Cheap bounds on how much of a chat or a completion can fit in `seq_len` tokens."""
+
     def __init__(self, encoder: Encoder, seq_len: int) -> None:
         self._encoder, self._seq_len, self._enough = encoder, seq_len, max(MEASURED, 8 * seq_len)
 
     def fits(self, prompt: str) -> bool:
-        """False only if `prompt` is sure to fill a sequence. One that is not far too long is not tokenised to see."""
+        """Return False only if `prompt` is sure to fill a sequence. A short one passes without being tokenised."""
         if len(prompt) <= 4 * self._seq_len:
             return True
         free = self._seq_len
@@ -21,11 +27,11 @@ class Room:
         return True
 
     def is_overrun(self, texts: list[str], length: int) -> bool:
-        """Whether nothing need be read after `texts`, which have `length` characters together."""
+        """Return whether reading can stop after `texts`, which have `length` characters together."""
         return length > self._enough and not self.fits("".join(texts))
 
     def clipped(self, text: str) -> str:
-        """Without an end that lies far beyond the sequence, and would only be copied and then cut."""
+        """Return `text` without a tail that lies far beyond the end of the sequence."""
         if len(text) <= self._enough or self.fits(text[: self._enough].strip()):
             return text
         return text[: self._enough]
