@@ -64,8 +64,7 @@ class Progress(TQDMProgressBar):
 class Announcement(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if isinstance(trainer.strategy, ContextParallelStrategy):
-            head_dim = getattr(pl_module.config.get_text_config(), "head_dim", None) or 64
-            trainer.print(trainer.strategy.describe(trainer.precision, head_dim), flush=True)
+            trainer.print(trainer.strategy.describe(trainer.precision), flush=True)
         if trainer.ckpt_path:
             trainer.print(f"resuming at step {trainer.global_step} from {trainer.ckpt_path}", flush=True)
 

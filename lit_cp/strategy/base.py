@@ -18,13 +18,14 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lit_cp.comm.agreement import agree, checksum
 from lit_cp.comm.groups import host_group
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.context.kernels import describe_kernels, kernels_for
 from lit_cp.kernels.base import Kind
-from lit_cp.kernels.choose import candidates
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
 from lit_cp.models.saving import allow_saving
 from lit_cp.strategy import copying, private, readings
 from lit_cp.strategy.roll import Roll
 from lit_cp.transforms import rng
+from lit_cp.transforms.anatomy import Mixer
 from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
 from lit_cp.transforms.options import Options
 from lit_cp.transforms.whole import accept_whole_weights
@@ -143,6 +144,7 @@ class ContextParallelBase:
         if self.timeout <= timedelta():
             raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
         self._mesh: Mesh | None = None
+        self._attention: Mixer | None = None  # the first that is known, once a module is sharded
         private.allow_16_mixed(ContextParallelBase)
         super().__init__(  # type: ignore[call-arg]
             **self._parent_arguments(),
@@ -184,18 +186,22 @@ class ContextParallelBase:
             raise RuntimeError("No module is sharded yet. Call this after set-up and, under Fabric, pass the module.")
         return done.load.shares(self.mesh.world, self.mesh.device)
 
-    def describe(self, precision: str, head_dim: int = 64) -> str:
-        """The dtype and the head size are guesses here, so it is for attention itself to refuse a named kernel."""
-        kernel = self.options.kernel
-        if kernel == "auto":
-            dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
-            *fused, tiled = candidates(kernel, Kind(self.root_device, dtype or self._main_dtype(), head_dim, head_dim))
-            names = [each.name for each in fused or [tiled]]
-            kernel = f"the fastest of {', '.join(names)}" if fused[1:] else names[0]
-        text = f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernel}"
+    def describe(self, precision: str) -> str:
+        """The start-up line: the mesh, and the attention kernels. It sends nothing."""
+        kernels = describe_kernels(self.group, self._attention_kind(precision))
+        text = f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernels}"
         if len(sizes := self.group.ulysses_sizes) > 1:
             text += f"; each batch takes the Ulysses size of {sizes} that sends least"
         return text
+
+    def _attention_kind(self, precision: str) -> Kind:
+        """What the model's attention will ask of a kernel. Users' own blocks have not run yet, so theirs is a guess."""
+        dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
+        dtype = dtype or self._main_dtype()
+        if (attention := self._attention) is None:
+            return Kind(self.root_device, dtype, 64, 64)
+        value_dim = attention.value_dim or attention.head_dim
+        return Kind(self.root_device, dtype, attention.head_dim, value_dim, attention.softcap, attention.dropout)
 
     def _main_dtype(self) -> torch.dtype:
         sizes: Counter[torch.dtype] = Counter()
@@ -290,6 +296,9 @@ class ContextParallelBase:
             copying.allow_copies(plain, self.roll)
         self.share_random_stream()
         self._count_samples_once(module)
+        self._attention = next(filter(None, (model.attention for model in done.language_models)), self._attention)
+        if self._attention is not None and self.options.kernel == "auto" and self.root_device.type != "cpu":
+            kernels_for(self.group, self._attention_kind(precision))  # now, so that the start-up line names the winner
         chatty = self.group.ulysses_size * self.mesh.degrees.tensor
         if fresh and self.num_nodes > 1 and self.num_processes % chatty:
             rank_zero_warn(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.fabric.strategies import ModelParallelStrategy
+from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
@@ -51,6 +52,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         if parallelized(module) is None:
             module = self._user_parallelize(module, self.device_mesh)
         self._sharded.append(self._parallelize(module, self.precision.precision))
+        rank_zero_info(f"lit_cp {self.describe(self.precision.precision)}")
         return module
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:

@@ -26,6 +26,9 @@ class Mixer:
     kv_heads: int = 0
     head_dim: int = 0
     window: int | None = None
+    value_dim: int = 0  # if it differs from `head_dim`
+    softcap: bool = False
+    dropout: bool = False
 
     def __str__(self) -> str:
         sizes = f", {self.heads}/{self.kv_heads} heads of {self.head_dim}" if self.heads else ""

@@ -34,6 +34,8 @@ def test_fit_learns_as_on_cpu_and_saves_resumes_and_exports(tmp_path):
     saving = [f"--checkpoint.every_n_train_steps={STEPS // 2}", "--checkpoint.save_top_k=-1"]
     printed = lit_cp(2, "fit", *JOB, *saving, f"--trainer.default_root_dir={whole}")
     assert "bf16-mixed" in (whole / "config.yaml").read_text() and "nccl: reduce_scatter" in printed
+    kernels = "cudnn for long documents and torch-flash for the rest (`pip install flash-attn-4` adds a faster one)"
+    assert f"attention kernel: {kernels}" in printed
     assert pairs_in_last_step(printed, "cudnn") > pairs_in_last_step(printed, "flash")
 
     fit(2, on_cpu, *JOB)

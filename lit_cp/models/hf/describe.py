@@ -130,7 +130,17 @@ def _mixer(module: nn.Module, config: PreTrainedConfig, index: int) -> Mixer:
     head_dim = _setting(module, "qk_head_dim", "head_dim") or _setting(own, "hidden_size") // max(heads, 1)
     layer_types = getattr(config, "layer_types", None) or []
     slides = index >= len(layer_types) or layer_types[index] == "sliding_attention"
-    return Mixer(module, kind, heads, kv_heads, head_dim, (slides and _setting(config, "sliding_window")) or None)
+    return Mixer(
+        module,
+        kind,
+        heads,
+        kv_heads,
+        head_dim,
+        window=(slides and _setting(config, "sliding_window")) or None,
+        value_dim=_setting(module, "v_head_dim"),
+        softcap=bool(getattr(module, "attn_logit_softcapping", None)),
+        dropout=isinstance(rate := getattr(module, "attention_dropout", None), float) and rate > 0,
+    )
 
 
 def _routes(module: nn.Module) -> bool:
