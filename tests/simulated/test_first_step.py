@@ -65,18 +65,25 @@ MODELS = {
 
 
 def peaks(make, strategy, length):
-    """Of the first step and of the second, above what earlier runs have left on the card."""
+    """Of the first step and of a later one, above what earlier runs have left on the card.
+
+    gloo's threads, which carry the simulator's messages, may hold a buffer for a moment too long. The ranks do the same
+    work, and so do the later steps, so the least of their peaks is the true one.
+    """
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     strategy = lit_cp.ContextParallelStrategy(ulysses_size=1, **strategy)
     trainer = L.Trainer(strategy=strategy, accelerator="cuda", precision="bf16-mixed", max_epochs=1, **quiet)
     gc.collect()
     with simulator.measure_steps() as steps:
-        trainer.fit(make(), DataLoader(samples(2, length)))
-    return [step.peak_device_bytes - steps[0].start_device_bytes for step in steps]
+        trainer.fit(make(), DataLoader(samples(3, length)))
+    first, *later = (step.peak_device_bytes - steps[0].start_device_bytes for step in steps)
+    by_rank = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(by_rank, (first, min(later)))
+    return [min(found) for found in zip(*by_rank)]
 
 
 def bytes_a_token(cases):
-    """For each "model:memory": what a further token on each rank adds to the first step's peak, and to the second's."""
+    """For each "model:memory": what a further token a rank adds to the first step's peak, and to a later one's."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("error", ".*(without fusion|not fused)")
     peaks(MODELS["plain"], {}, 64)  # the attention kernels' trial runs once in a process, and must be in neither run
@@ -99,10 +106,10 @@ def bytes_a_token(cases):
     ids=" ".join,
 )
 def test_a_token_adds_no_more_to_the_first_steps_peak_than_to_a_later_ones(cases):
-    for found in on_cards(2, bytes_a_token, cases):
-        assert all(0 < first <= 1.1 * later for first, later in found.values()), found
+    found, _ = on_cards(2, bytes_a_token, cases)
+    assert all(0 < first <= 1.1 * later for first, later in found.values()), found
 
 
 if __name__ == "__main__":
     for case, (first, later) in bytes_a_token(sys.argv[1:]).items():
-        print(f"{case}: {first:,.0f} bytes a token in the first step, and {later:,.0f} in the second")
+        print(f"{case}: {first:,.0f} bytes a token in the first step, and {later:,.0f} in a later one")
