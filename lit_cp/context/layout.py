@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -47,7 +46,6 @@ class Layout:
         mask, ulysses_size = mask or Mask.of(bounds, causal), ulysses_size or group.ulysses_size
         self.group, self.bounds, self.causal, self.mask = group, bounds, causal, mask
         self.seq_len, self.ulysses_size = bounds[-1], ulysses_size
-        self.cu_seqlens = torch.tensor(bounds, device="cpu")
         dealt_by = mask.within(group.expected.window)
         self.mask_table = table_of(mask)
         self.dealt_by_table = self.mask_table.clone() if dealt_by is mask else table_of(dealt_by)
@@ -61,15 +59,20 @@ class Layout:
         self._agreed: set[Hashable] = set()
         self._derived: dict[Hashable, Any] = {}
 
-        runs = [run for held in owned for run in held]
-        starts = list(accumulate(map(len, runs), initial=0))
-        first = sum(self.sizes[: group.rank])
-        mine = (run[max(first - at, 0) : max(first + self.local_tokens - at, 0)] for run, at in zip(runs, starts))
-        in_order = sorted(zip(runs, starts), key=lambda pair: pair[0].start)
-        self._mine = Rows(tuple(filter(None, mine)))
-        self._rank_order = Rows(tuple(runs))
-        self._sequence_order = Rows(tuple(range(at, at + len(run)) for run, at in in_order))
+        ring_rank, ulysses_rank = divmod(group.rank, ulysses_size)
+        self._mine = Rows(owned[ring_rank]).split(ulysses_size)[ulysses_rank]
         self.positions = rows.index(self._mine, torch.device("cpu")).clone()
+
+    @cached_property
+    def _rank_order(self) -> Rows:
+        """The whole sequence's tokens, rank by rank."""
+        return Rows(tuple(run for held in self._owned for run in held))
+
+    @cached_property
+    def _sequence_order(self) -> Rows:
+        """The inverse: where each token stands once all ranks' have been joined."""
+        by_first_token = sorted(zip(self._rank_order.runs, self._rank_order.offsets), key=lambda pair: pair[0].start)
+        return Rows(tuple(range(at, at + len(run)) for run, at in by_first_token))
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -136,7 +139,7 @@ class Layout:
     def agree_once(self, operation: str, options: dict[str, Hashable]) -> None:
         """Compare the documents and `options` with the other ranks', unless a layer before this one has."""
         if not self.implied.forward and (key := (operation, *options.values())) not in self._agreed:
-            documents = LongFact(checksum(self.cu_seqlens.numpy().tobytes()), self.bounds)
+            documents = LongFact(checksum(self.bounds), self.bounds)
             self.group.agree(self.facts(operation) | {"cu_seqlens": documents} | options)
             self._agreed.add(key)
 

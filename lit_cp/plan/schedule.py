@@ -41,6 +41,8 @@ class Rows:
 
     def split(self, parts: int) -> list["Rows"]:
         """Into about equally many rows each."""
+        if parts == 1:
+            return [self]
         sizes = pairwise(accumulate(even_sizes(len(self), parts), initial=0))
         cuts = ((run[max(a - at, 0) : max(b - at, 0)] for run, at in zip(self.runs, self.offsets)) for a, b in sizes)
         return [Rows(tuple(filter(None, runs))) for runs in map(list, cuts)]

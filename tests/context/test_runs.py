@@ -91,7 +91,7 @@ def test_halo_and_chain_equal_whole_documents(size, ulysses_size):
 
 def check_mask(draw, layout):
     place = torch.arange(layout.seq_len)
-    document = torch.bucketize(place, layout.cu_seqlens, right=True)
+    document = torch.bucketize(place, torch.tensor(layout.bounds), right=True)
     distance, together, window = place[:, None] - place, document[:, None] == document, draw.randint(1, 6)
     if layout.causal:
         start = draw.randrange(layout.seq_len)
@@ -100,7 +100,7 @@ def check_mask(draw, layout):
         visible = together & ((distance >= 0) | block) & ((distance < window) | (block & (not cuts)))
         other, window = layout.masked(Mask.of(layout.bounds, True, None, [(start, stop)]).reaching(window, cuts)), None
     else:
-        is_key = (torch.rand(layout.seq_len) < 0.4).index_fill(0, layout.cu_seqlens[:-1], True)
+        is_key = (torch.rand(layout.seq_len) < 0.4).index_fill(0, torch.tensor(layout.bounds)[:-1], True)
         window = draw.choice([window, None])
         visible = together & is_key & (distance.abs() < (window or layout.seq_len))
         other = layout.masked(layout.mask.with_keys([range(at, at + 1) for at in place[is_key].tolist()]))
