@@ -75,7 +75,6 @@ plugins:
             line_length: 88
             show_signature_annotations: true
             merge_init_into_class: true
-            inherited_members: true
             members_order: source
             show_if_no_docstring: true
             show_attribute_values: false
