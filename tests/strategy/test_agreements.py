@@ -1,5 +1,6 @@
 """Ranks exchange few messages in a step, and the mistakes that those catch are still caught once a run is steady."""
 
+import math
 import time
 from datetime import timedelta
 from functools import partial
@@ -81,7 +82,7 @@ class Straying(Module):
             return shorter if self.strays("another pass") else loss
         if self.strays("a further call"):
             self.loss(batch)
-        return loss
+        return loss * math.nan if self.strays("a NaN") else loss
 
 
 def split_in_two(group, seq_len, causal, bounds):
@@ -97,6 +98,7 @@ MISTAKES = {
     "another layout": "disagree on the document bounds",
     "another pass": "disagree on the sequence length",
     "a further call": ALONE,
+    "a NaN": "non-finite",
     "a write": "changed a weight in place",
 }
 
@@ -104,9 +106,10 @@ MISTAKES = {
 def check_mistakes(strategy, mistakes, **settings):
     for mistake in mistakes:
         run = trainer(QUICK | strategy, **settings)
-        with pytest.raises(ValueError, match=MISTAKES[mistake]):
-            run.fit(Straying(mistake), DataLoader(samples(8, 12)))
+        with pytest.raises(FloatingPointError if mistake == "a NaN" else ValueError, match=MISTAKES[mistake]):
+            run.fit(module := Straying(mistake), DataLoader(samples(8, 12)))
         assert run.global_step == STEADY, mistake
+        assert all(parameter.to_local().isfinite().all() for parameter in module.parameters())
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
