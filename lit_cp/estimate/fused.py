@@ -119,9 +119,13 @@ class _Graph(TorchDispatchMode):
                 self._by_storage[storage] = self._save(source)
         records = [self._by_storage[storage] for storage in kept]
         shape, strides, offset, dtype = x.shape, x.stride(), x.storage_offset(), x.dtype
-        if is_recomputed:
-            return records, lambda value: value.new_empty_strided(shape, strides, dtype=dtype)
-        return records, lambda value: value.as_strided(shape, strides, offset)
+
+        def rebuild(value: Tensor) -> Tensor:
+            if is_recomputed or value.dtype != dtype:  # a complex view of a real tensor is made anew too
+                return value.new_empty_strided(shape, strides, dtype=dtype)
+            return value.as_strided(shape, strides, offset)
+
+        return records, rebuild
 
     def unpack(self, packed: _Packed) -> Tensor:
         """A compiled graph is one node to autograd, so all that it saved comes back as its backward starts."""

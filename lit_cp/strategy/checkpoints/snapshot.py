@@ -106,7 +106,9 @@ def _pinned_like(x: Tensor) -> Tensor:
 def _require_room(tensors: list[Tensor], ranks: int) -> None:
     needed = sum(_local(x).numel() * x.element_size() for x in tensors)
     if needed * ranks > _USABLE * (memory := host_memory()).available:
-        raise HostMemoryError(f"{ranks} rank(s) need {needed / 1e9:.1f} GB each, and {memory}")
+        raise HostMemoryError(
+            f"{ranks} rank(s) need {needed / 1e9:.1f} GB each, and {memory.owner} has {memory.available / 1e9:.1f} free"
+        )
 
 
 def _local(x: Tensor) -> Tensor:
