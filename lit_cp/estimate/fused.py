@@ -64,7 +64,8 @@ class _Graph(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._outer_pack, self._outer_unpack = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
+        outer_hooks: tuple[Callable[..., Any], ...] = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
+        self._outer_pack, self._outer_unpack = outer_hooks
         self._sources: WeakKeyDictionary[UntypedStorage, Sources] = WeakKeyDictionary()
         self._casts: dict[UntypedStorage, dict[str, Tensor]] = {}
         self._by_storage: WeakKeyDictionary[UntypedStorage, _Saved] = WeakKeyDictionary()
