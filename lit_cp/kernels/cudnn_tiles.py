@@ -69,7 +69,12 @@ class Tiling:
 
     def _parts(self, segment: Segment) -> Iterator[tuple[Segment, bool]]:
         """Parts that hold each pair of the segment once, each with whether it is a tile."""
-        if not self._is_worth_a_launch(segment):
+        if segment.window == FULL and len(segment.k) > self._largest and not self._query_runs(segment.q):
+            # Too few queries to fill the card. But one launch would hold the gradients and workspace of all the keys.
+            for start in range(0, len(segment.k), self._largest):
+                keys = segment.k[start : start + self._largest]
+                yield Segment(segment.q, keys, FULL), len(keys) == self._largest
+        elif not self._is_worth_a_launch(segment):
             yield segment, False
         elif segment.window == FULL:
             yield from self._unmasked_parts(segment)
@@ -94,7 +99,7 @@ class Tiling:
                 yield Segment(queries, keys, FULL), True
         tiled_queries = range(segment.q.start, query_runs[-1].stop)
         if last_queries := range(tiled_queries.stop, segment.q.stop):
-            yield Segment(last_queries, segment.k, FULL), False
+            yield from self._parts(Segment(last_queries, segment.k, FULL))
         if last_keys := range(key_runs[-1].stop, segment.k.stop):
             yield Segment(tiled_queries, last_keys, FULL), False
 
