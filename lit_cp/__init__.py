@@ -7,16 +7,16 @@ from lit_cp.strategy import names as _names
 from lit_cp.strategy import signals as _signals
 
 if _TYPE_CHECKING:
-    from lit_cp.comm.collectives import all_to_all, all_to_all_async
     from lit_cp.context.attention import attention, keep_attention
     from lit_cp.context.chain import chain_states
     from lit_cp.context.group import ContextParallelGroup
     from lit_cp.context.halo import halo
     from lit_cp.context.layout import Layout
     from lit_cp.context.ulysses import ulysses
+    from lit_cp.distributed.collectives import all_to_all, all_to_all_async
+    from lit_cp.loss.per_token import token_entropy, token_kl, token_log_probs
     from lit_cp.strategy.fabric import FabricContextParallelStrategy
     from lit_cp.strategy.trainer import ContextParallelStrategy
-    from lit_cp.transforms.tokens import token_entropy, token_kl, token_log_probs
 
 __all__ = [
     "ContextParallelGroup",
@@ -41,15 +41,15 @@ _MODULES = {
     "ContextParallelStrategy": "strategy.trainer",
     "FabricContextParallelStrategy": "strategy.fabric",
     "Layout": "context.layout",
-    "all_to_all": "comm.collectives",
-    "all_to_all_async": "comm.collectives",
+    "all_to_all": "distributed.collectives",
+    "all_to_all_async": "distributed.collectives",
     "attention": "context.attention",
     "chain_states": "context.chain",
     "halo": "context.halo",
     "keep_attention": "context.attention",
-    "token_entropy": "transforms.tokens",
-    "token_kl": "transforms.tokens",
-    "token_log_probs": "transforms.tokens",
+    "token_entropy": "loss.per_token",
+    "token_kl": "loss.per_token",
+    "token_log_probs": "loss.per_token",
     "ulysses": "context.ulysses",
 }
 

@@ -26,8 +26,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from lit_cp.estimate.estimator import Estimator, Hardware
 from lit_cp.models.parallelize import parallelize
-from lit_cp.transforms.mesh import build_mesh
-from lit_cp.transforms.options import Options
+from lit_cp.parallel.mesh import build_mesh
+from lit_cp.parallel.options import Options
 
 CPU, TILE = torch.device("cpu"), 256
 TILED = Options(activation_checkpointing=True, tile_size=TILE, ulysses_size=1)

@@ -25,8 +25,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from lit_cp.estimate.estimator import Estimator, Hardware
 from lit_cp.models.parallelize import parallelize
-from lit_cp.transforms.mesh import build_mesh
-from lit_cp.transforms.options import Options
+from lit_cp.parallel.mesh import build_mesh
+from lit_cp.parallel.options import Options
 
 CPU = torch.device("cpu")
 WIDTHS = {"hidden_size": 256, "num_hidden_layers": 4, "vocab_size": 4096, "head_dim": 64, "use_cache": False}

@@ -21,7 +21,7 @@ from step_counts import count
 from step_worker import LLAMA_8B, TOY, WORKLOADS
 from transformers import LlamaConfig
 
-from lit_cp.transforms.options import Options
+from lit_cp.parallel.options import Options
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -14,11 +14,11 @@ from lightning import Fabric
 from torch import Tensor, nn
 
 import lit_cp
-from lit_cp.comm.agreement import failing_together, gather_objects
+from lit_cp.distributed.rank_sync import failing_together, gather_objects
 from lit_cp.finetune.export import export
 from lit_cp.finetune.pretrained import build_model, byte_tokenizer, load_config
-from lit_cp.models.hf.check import brief
-from lit_cp.models.shards import tensors_of, whole
+from lit_cp.models.hf.verify import brief
+from lit_cp.weights.shards import tensors_of, whole
 
 REFUSED = "refused, where from_pretrained leaves weights random"
 

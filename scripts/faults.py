@@ -20,8 +20,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from lit_cp.strategy.checkpoints import finding
-from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.checkpoint import finding
+from lit_cp.checkpoint.location import Location
 
 STEPS, PATIENCE = 40, 120  # seconds that an attempt may take to end
 ARGUMENTS = [
@@ -38,7 +38,7 @@ ARGUMENTS = [
 ]
 PROCESSES = multiprocessing.get_context("forkserver")  # imports once, so that an attempt starts in a second
 PROCESSES.set_forkserver_preload(
-    ["lit_cp.cli.fit", "lit_cp.models.hf.check", "transformers.models.llama.modeling_llama"]
+    ["lit_cp.cli.fit", "lit_cp.models.hf.verify", "transformers.models.llama.modeling_llama"]
 )
 
 

@@ -21,8 +21,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import simulator
 from lit_cp.estimate.estimator import Estimator, Hardware
 from lit_cp.models.parallelize import parallelize
-from lit_cp.transforms.mesh import build_mesh
-from lit_cp.transforms.options import Options
+from lit_cp.parallel.mesh import build_mesh
+from lit_cp.parallel.options import Options
 
 RANKS = 2
 MODEL = LlamaConfig(

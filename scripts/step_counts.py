@@ -18,13 +18,13 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.scheduler import Scheduler
 from transformers import PreTrainedConfig
 
+from lit_cp.compat.torch_compat import TorchDispatchMode, has_no_storage, tree_leaves
 from lit_cp.context import operator
 from lit_cp.estimate.empty_rank import empty_rank, tensor_slice
 from lit_cp.estimate.estimator import Estimator, Hardware
-from lit_cp.private import TorchDispatchMode, has_no_storage, tree_leaves
-from lit_cp.transforms import fusion
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.options import Options
+from lit_cp.parallel import fusion
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.options import Options
 
 H100_NODE = Hardware(8, 8, 85e9, 2e12, 4e14, 3e11, 5e10, 2.5e10)
 _NO_TRAFFIC = ("empty", "new_empty", "detach", "_unsafe_view")

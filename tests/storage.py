@@ -3,7 +3,7 @@
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from lit_cp.strategy.checkpoints import folder
+from lit_cp.checkpoint import folder
 
 
 class Bucket(LocalFileSystem):

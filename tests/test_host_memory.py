@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from lit_cp.host_memory import host_memory
+from lit_cp.parallel.host_memory import host_memory
 
 GB = 10**9
 UNLIMITED = 9223372036854771712  # as cgroup v1 writes it

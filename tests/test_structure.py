@@ -47,7 +47,7 @@ def test_every_public_name_exists_and_is_documented():
 
 def test_lightnings_private_names_are_used_in_one_file():
     found = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "strategy" / "private.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "compat" / "lightning_compat.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("lightning"):
                 found += [(path.name, alias.name) for alias in node.names if alias.name.startswith("_")]

@@ -17,11 +17,11 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     chosen = model_settings(parser, options)
 
+    from lit_cp.compat.transformers_compat import has_lora_variant
     from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
-    from lit_cp.models.hf.check import find_fusion_fault, prove
-    from lit_cp.models.hf.check_tensor import find_tensor_faults
     from lit_cp.models.hf.describe import describe
-    from lit_cp.models.hf.private import has_lora_variant
+    from lit_cp.models.hf.verify import find_fusion_fault, prove
+    from lit_cp.models.hf.verify_tensor_parallel import find_tensor_faults
     from lit_cp.plan.degrees import require_size
 
     require_size("--tensor-parallel-size", options.tensor_parallel_size, auto=False)

@@ -40,8 +40,8 @@ def main(arguments: list[str]) -> None:
 
     from lit_cp.estimate.estimator import Estimator, Hardware
     from lit_cp.finetune.pretrained import load_config
-    from lit_cp.models.hf.check import find_fault, is_suspect, refusal
-    from lit_cp.transforms.options import Options
+    from lit_cp.models.hf.verify import find_fault, is_suspect, refusal
+    from lit_cp.parallel.options import Options
 
     hardware = Hardware(
         given.devices, given.devices_per_node, given.memory * GB, given.host_memory * GB, given.tflops * 1e12,

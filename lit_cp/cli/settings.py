@@ -10,14 +10,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgre
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
+from lit_cp.checkpoint.location import Location
 from lit_cp.cli.refusals import one_line
+from lit_cp.compat import lightning_compat
 from lit_cp.finetune.data import TextData
 from lit_cp.finetune.metrics import MetricsFile
 from lit_cp.finetune.module import CausalLM
 from lit_cp.plan.degrees import require_size
-from lit_cp.strategy import private
 from lit_cp.strategy.base import tasks_with_own_gpu
-from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 _MIXED = (None, "bf16", "bf16-mixed")  # ways to ask for bf16-mixed on GPUs
@@ -27,10 +27,10 @@ class RunCheckpoint(ModelCheckpoint):
     """Also saves where training ends, whatever the schedule."""
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if not private.saved_this_step(self, trainer) and not trainer.fast_dev_run:
+        if not lightning_compat.saved_this_step(self, trainer) and not trainer.fast_dev_run:
             if isinstance(trainer.strategy, ContextParallelStrategy):
                 trainer.strategy.end_background()  # no training is left to go on, so this needs no copy
-            private.save_last(self, trainer)
+            lightning_compat.save_last(self, trainer)
 
 
 class SaveConfig(SaveConfigCallback):

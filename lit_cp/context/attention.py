@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.context import operator
 from lit_cp.context.arguments import require_tokens
 from lit_cp.context.kept import Kept
@@ -67,7 +67,7 @@ def attention(
 
 def keep_attention() -> tuple[object, object]:
     """A `context_fn` for `torch.utils.checkpoint`: recomputation reuses attention's output, and so sends nothing."""
-    if private.is_tracing():  # the checkpoint itself is being traced
+    if torch_compat.is_tracing():  # the checkpoint itself is being traced
         return create_selective_checkpoint_contexts(_keep_attention_policy)
     kept = Kept()
     return kept.recording(), kept.replaying()

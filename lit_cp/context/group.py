@@ -9,13 +9,13 @@ from weakref import WeakValueDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_cp.comm.agreement import agree
-from lit_cp.comm.collectives import Route, all_reduce
-from lit_cp.comm.exchange import Post, Shape, ToAll, ToPeers, nowhere
-from lit_cp.comm.groups import split
+from lit_cp.compat.eager import eager
 from lit_cp.context.arguments import checked_mask
 from lit_cp.context.layout import Layout
-from lit_cp.eager import eager
+from lit_cp.distributed.collectives import Route, all_reduce
+from lit_cp.distributed.exchange import Post, Shape, ToAll, ToPeers, nowhere
+from lit_cp.distributed.groups import split
+from lit_cp.distributed.rank_sync import agree
 from lit_cp.kernels.choose import require_kernel_name
 from lit_cp.plan.degrees import require_size, require_ulysses_fits
 from lit_cp.plan.traffic import Expected, Layer

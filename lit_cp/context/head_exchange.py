@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lit_cp.comm.exchange import Exchange, Post
 from lit_cp.context.ring import Ring, Saved, sink_gradient
+from lit_cp.distributed.exchange import Exchange, Post
 from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.plan import heads as head_plan

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lit_cp.comm.agreement import brief, gather_objects
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import Ring, Saved
+from lit_cp.distributed.rank_sync import brief, gather_objects
 from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import Kernel, Kind, Softmax
 from lit_cp.kernels.choose import TILED, Ranking, candidates, faster_package

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from lit_cp.comm.agreement import LongFact, checksum
+from lit_cp.compat.eager import eager
 from lit_cp.context.records import Implied, file_record, table_of
-from lit_cp.eager import eager
+from lit_cp.distributed.rank_sync import LongFact, checksum
 from lit_cp.kernels import rows
 from lit_cp.plan.mask import Mask
 from lit_cp.plan.partition import even_sizes, partition

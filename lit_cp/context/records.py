@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_cp.comm.agreement import LongFact, checksum
+from lit_cp.distributed.rank_sync import LongFact, checksum
 from lit_cp.plan.mask import Band, Mask, Slice
 from lit_cp.plan.schedule import Plan
 

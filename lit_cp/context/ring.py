@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from lit_cp.comm.exchange import Exchange, Post, nowhere
+from lit_cp.distributed.exchange import Exchange, Post, nowhere
 from lit_cp.kernels import rows
 from lit_cp.kernels.base import Gradients, Kernel, Softmax
 from lit_cp.kernels.choose import Ranking

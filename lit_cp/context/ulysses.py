@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.comm.collectives import Route
 from lit_cp.context.attention import checked_inputs
 from lit_cp.context.layout import Layout
+from lit_cp.distributed.collectives import Route
 from lit_cp.plan.heads import Heads, shares
 
 

@@ -12,22 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.context import operator
 from lit_cp.context.ring import rows_a_step
 from lit_cp.estimate.stand_ins import AllocatingKernel, AllocatingScan, SilentExperts, SilentGroup, SilentRows
 from lit_cp.kernels.choose import Ranking
-from lit_cp.models import weights
+from lit_cp.loss import cross_entropy
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.experts import dispatch_tokens
 from lit_cp.models.hf.scan_kernels import Kernels
 from lit_cp.models.hf.shard import shard_model
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.sequence_parallel import Shares
 from lit_cp.plan.schedule import Rows
-from lit_cp.transforms import loss
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.shares import Shares
+from lit_cp.weights import materialize
 
 Build = Callable[[PreTrainedConfig], PreTrainedModel]  # makes the model that is trained, on the meta device and in fp32
 
@@ -54,7 +54,7 @@ def tensor_slice(config: PreTrainedConfig, ranks: int, build: Build = causal_lm)
 def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int, precision: str) -> Iterator[Anatomy]:
     """Shards `model`, which is on the meta device, in place. It can be called inside the block."""
     if precision == "bf16-true" or setting.options.gather_bf16:
-        weights.cast(model, torch.bfloat16)
+        materialize.cast(model, torch.bfloat16)
     anatomy = describe(model.train())
     options, on_gpu = setting.options, setting.sized_for == "cuda"
     ranks, experts = options.tensor_parallel_size, options.expert_parallel_size
@@ -77,14 +77,14 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
         for parameter in block.module.parameters():  # FSDP reduces a block's gradients away at once
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    widens = loss.has_widening_product(torch.device(setting.sized_for or "cpu"))
+    widens = cross_entropy.has_widening_product(torch.device(setting.sized_for or "cpu"))
     with ExitStack() as stack:
         for owner, name, stand_in in [
             (operator, "kernels_for", lambda *args: Ranking.fixed([AllocatingKernel()])),
             (operator, "rows_a_step", lambda device_type: rows_a_step(setting.sized_for or device_type)),
             (Kernels, "scan", lambda *args: partial(scan, *args)),
             (F, "grouped_mm", _as_one_expert),
-            (loss, "has_widening_product", lambda device: widens),
+            (cross_entropy, "has_widening_product", lambda device: widens),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield anatomy
@@ -98,10 +98,10 @@ def _as_one_expert(x: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
 
 def _drop_storage(model: nn.Module) -> None:
     made: dict[Tensor, Tensor] = {}
-    like = private.without_storage((), torch.float32)
-    for table in (table for module in model.modules() for table in private.tensor_tables(module)):
+    like = torch_compat.without_storage((), torch.float32)
+    for table in (table for module in model.modules() for table in torch_compat.tensor_tables(module)):
         for name, real in table.items():
             if real is not None:
-                empty = private.without_storage(real.shape, real.dtype, like)
+                empty = torch_compat.without_storage(real.shape, real.dtype, like)
                 empty = nn.Parameter(empty, real.requires_grad) if isinstance(real, nn.Parameter) else empty
                 table[name] = made.setdefault(real, empty)

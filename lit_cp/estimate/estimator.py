@@ -14,13 +14,13 @@ from lit_cp.estimate import card
 from lit_cp.estimate.empty_rank import Build, causal_lm, tensor_slice
 from lit_cp.estimate.tracing import trace
 from lit_cp.models.hf.describe import describe
+from lit_cp.parallel.free_memory import USABLE, gathered_bytes, head_bytes
+from lit_cp.parallel.mesh import expert_shards
+from lit_cp.parallel.model_spec import Mixer
+from lit_cp.parallel.options import Options
 from lit_cp.plan.degrees import divisors
 from lit_cp.plan.heads import STAGES
 from lit_cp.plan.traffic import Expected, Layer, traffic
-from lit_cp.transforms.anatomy import Mixer
-from lit_cp.transforms.mesh import expert_shards
-from lit_cp.transforms.options import Options
-from lit_cp.transforms.room import USABLE, gathered_bytes, head_bytes
 
 # Each rung saves more memory than the one before, and takes more time.
 LADDER: tuple[dict[str, Any], ...] = (

@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from lit_cp.private import TorchDispatchMode, has_no_storage, saved_tensor_hooks, tree_leaves
-from lit_cp.transforms.anatomy import Block
-from lit_cp.transforms.fusion import Fusion
-from lit_cp.transforms.modules import Wrappers
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.compat.torch_compat import TorchDispatchMode, has_no_storage, saved_tensor_hooks, tree_leaves
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.fusion import Fusion
+from lit_cp.parallel.model_spec import Block
+from lit_cp.parallel.modules import Wrappers
 
 # The aten operators that are not recomputed. An empty tensor stands for what another rank or a kernel has written.
 _NOT_RECOMPUTED = ("mm", "addmm", "bmm", "baddbmm", "convolution", "empty", "new_empty", "bernoulli", "native_dropout")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.comm.exchange import Post, Shape, nowhere
-from lit_cp.comm.rows import RowGroup
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.distributed.exchange import Post, Shape, nowhere
+from lit_cp.distributed.sequence_collectives import RowGroup
 from lit_cp.kernels.base import Kernel
-from lit_cp.transforms.experts import ExpertGroup
+from lit_cp.parallel.expert_parallel import ExpertGroup
 
 _SCAN_CHUNK = 64  # tokens for which a GPU's scan kernel holds one state, and its gradient
 

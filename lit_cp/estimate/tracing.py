@@ -11,22 +11,23 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from lit_cp.comm.exchange import Exchange
+from lit_cp.compat.torch_compat import TorchDispatchMode, has_no_storage, tree_leaves
 from lit_cp.context import operator
 from lit_cp.context.group import GROUPS
 from lit_cp.context.kept import kept_or_computed
+from lit_cp.distributed.exchange import Exchange
 from lit_cp.estimate import card
 from lit_cp.estimate.empty_rank import empty_rank
 from lit_cp.estimate.fused import AssumedFusion
-from lit_cp.models.hf.stand_in import structure
-from lit_cp.private import TorchDispatchMode, has_no_storage, tree_leaves
-from lit_cp.transforms import loss, tiling
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.modules import is_stack, outermost, wrap_forward
-from lit_cp.transforms.options import Options
-from lit_cp.transforms.pinned import Allocation, Arena
-from lit_cp.transforms.recompute import LARGEST_AHEAD
+from lit_cp.loss import cross_entropy
+from lit_cp.models.hf.probe_model import structure
+from lit_cp.parallel import tiling
+from lit_cp.parallel.activation_checkpointing import LARGEST_AHEAD
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import is_stack, outermost, wrap_forward
+from lit_cp.parallel.options import Options
+from lit_cp.parallel.pinned_memory import Allocation, Arena
 
 # They allocate nothing and are many of attention's operators, and torch is slow to check them without storage.
 _IN_PLACE = {"aten::copy_", "aten::add_.Tensor", "aten::mul_.Tensor", "aten::index_add_"}
@@ -73,7 +74,7 @@ def trace(
         empty_rank(model, setting, ring, ulysses, precision) as short,
         card.kernels(multiprocessors) if on_gpu else nullcontext(),
         mock.patch.object(tiling, "tiles", two_tiles),
-        mock.patch.object(loss, "tiles", two_tiles),
+        mock.patch.object(cross_entropy, "tiles", two_tiles),
         mock.patch.multiple(
             Exchange, _pack=lambda *args: None, wait_into=lambda self, *args, **kwargs: self._arrived()
         ),

@@ -13,12 +13,12 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from torch.optim import Optimizer
 
+from lit_cp.compat.transformers_compat import commit_of
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.meter import StepMeter
 from lit_cp.finetune.optimizers import build_optimizer
 from lit_cp.finetune.pretrained import build_model, freeze_towers, load_config
 from lit_cp.finetune.schedules import Schedule, is_class, named_schedule, rate_factor
-from lit_cp.models.hf.private import commit_of
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
 _ADAMW = "AdamW"

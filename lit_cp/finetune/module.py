@@ -12,8 +12,8 @@ from lit_cp.finetune.base import FineTuned
 from lit_cp.finetune.batches import model_inputs
 from lit_cp.finetune.positions import INITIAL, POSITION_METRIC
 from lit_cp.finetune.preferences import pair_losses, pair_margins
-from lit_cp.transforms.outputs import IGNORED
-from lit_cp.transforms.tokens import token_log_probs
+from lit_cp.loss.per_token import token_log_probs
+from lit_cp.parallel.outputs import IGNORED
 
 Batch = dict[str, Tensor]
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_cp.transforms.outputs import IGNORED
+from lit_cp.parallel.outputs import IGNORED
 
 
 def pair_margins(log_ratios: Tensor, labels: Tensor, rejected: Tensor) -> Tensor:

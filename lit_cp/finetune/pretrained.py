@@ -26,13 +26,13 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, cached_file
 
-from lit_cp.models.hf import private
-from lit_cp.models.hf.dequantise import quantisation
+from lit_cp.compat import transformers_compat
 from lit_cp.models.hf.describe import towers_in
-from lit_cp.models.hf.hub import once_a_node
-from lit_cp.models.hf.loading import lacking_weights
-from lit_cp.models.weights import fill_whole
-from lit_cp.transforms.modules import hf_models
+from lit_cp.parallel.modules import hf_models
+from lit_cp.weights.hf.dequantise import quantisation
+from lit_cp.weights.hf.hub import once_a_node
+from lit_cp.weights.hf.loading import lacking_weights
+from lit_cp.weights.materialize import fill_whole
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -76,11 +76,13 @@ def load_config(
 def _read_config(name: str, trust_remote_code: bool, revision: str | None, local_files_only: bool) -> PreTrainedConfig:
     commit = None
     if not Path(name).exists():
-        commit = private.commit_in(cached_file(name, CONFIG_NAME, revision=revision, local_files_only=local_files_only))
+        commit = transformers_compat.commit_in(
+            cached_file(name, CONFIG_NAME, revision=revision, local_files_only=local_files_only)
+        )
     config = AutoConfig.from_pretrained(
         name, trust_remote_code=trust_remote_code, revision=commit, local_files_only=local_files_only
     )
-    private.set_commit(config, commit)
+    transformers_compat.set_commit(config, commit)
     return config
 
 
@@ -120,7 +122,7 @@ def build_model(
     if in_shards and settings is None:
         return model
     if in_shards:
-        from lit_cp.models.hf.peft_weights import needs_weights, obstacle
+        from lit_cp.weights.hf.peft_weights import needs_weights, obstacle
 
         if (cause := needs_weights(settings) or obstacle(model := _with_lora(model, settings))) is None:
             return model
@@ -133,7 +135,7 @@ def empty_model(
 ) -> PreTrainedModel:
     """On the meta device, in fp32, with a copy of `config`. Under a strategy each rank then reads only its shards."""
     auto = _auto_class(config, with_tower)
-    name, commit = config.name_or_path, private.commit_of(config)
+    name, commit = config.name_or_path, transformers_compat.commit_of(config)
     quantisation(config, name or "The model")
 
     def build(**code: str | None) -> PreTrainedModel:
@@ -147,7 +149,7 @@ def empty_model(
     else:
         model = build()
     model.name_or_path = model.config.name_or_path = name  # a composite's text model was given a config with neither
-    private.set_commit(model.config, commit)
+    transformers_compat.set_commit(model.config, commit)
     return model
 
 
@@ -191,15 +193,15 @@ def _whole_model(
     if name is None or quantisation(config, name):
         fill_whole(model := empty_model(config, trust_remote_code, with_tower=with_tower))
         return model
-    commit = private.commit_of(config)
-    once_a_node(name, f"weights at {commit}", partial(private.weight_paths, name, config))
+    commit = transformers_compat.commit_of(config)
+    once_a_node(name, f"weights at {commit}", partial(transformers_compat.weight_paths, name, config))
     model, report = _auto_class(config, with_tower).from_pretrained(
         name, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code, revision=commit,
         output_loading_info=True,
     )  # fmt: skip
     if missing := [key for key, _ in model.named_parameters() if key in report["missing_keys"]]:
         raise lacking_weights(name, missing, sorted(report["unexpected_keys"]))  # transformers left them random
-    private.set_commit(model.config, commit)
+    transformers_compat.set_commit(model.config, commit)
     return model
 
 

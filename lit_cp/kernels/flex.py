@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.kernels import rows
 from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Share, Softmax, is_half_on_cuda
 from lit_cp.plan.schedule import Call, calls_of
@@ -56,13 +56,13 @@ class Blocks(NamedTuple):
 
 
 def _forward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
-    mask, (operator, _) = _as_tuple(tensors, lists), private.flex_operators()
+    mask, (operator, _) = _as_tuple(tensors, lists), torch_compat.flex_operators()
     return operator(*tensors, partial(_capped, softcap), mask, scale, _OPTIONS, (), keys)[:2]
 
 
 def _backward(tensors: list[Tensor], lists: Any, keys: Any, scale: float, softcap: float | None) -> Any:
     no_dlse, scores = torch.zeros_like(tensors[4]), (partial(_capped, softcap), partial(_capped_gradient, softcap))
-    _, operator = private.flex_operators()
+    _, operator = torch_compat.flex_operators()
     return operator(*tensors, no_dlse, *scores, _as_tuple(tensors, lists), scale, _OPTIONS, (), keys)[:3]
 
 
@@ -102,8 +102,8 @@ def _run(fn: Callable[..., Any], call: Call, softmax: Softmax, tensors: tuple[Te
     padded = [F.pad(x.detach(), (*[0, 0] * (x.ndim - 1), 0, _padded(len(x)) - len(x))) for x in tensors]
     inputs = [x.transpose(0, 1).contiguous()[None].detach() for x in padded]
     for x in inputs:
-        private.keep_static(x, [1, 3][: x.ndim - 2])  # the heads and their size
-    with private.compile_settings():
+        torch_compat.keep_static(x, [1, 3][: x.ndim - 2])  # the heads and their size
+    with torch_compat.compile_settings():
         return _compiled(fn, BACKEND)(inputs, *blocks_of(call, tensors[0].device), softmax.scale, softmax.softcap)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_cp.eager import eager
+from lit_cp.compat.eager import eager
 from lit_cp.plan.schedule import Rows
 
 _uploaded: WeakKeyDictionary[Rows, dict[tuple[object, torch.device], Tensor]] = WeakKeyDictionary()  # lives with a plan

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lit_cp.comm.agreement import (
+from lit_cp.distributed.rank_sync import (
     Facts,
     RanksDisagreeError,
     checksum,
@@ -17,7 +17,7 @@ from lit_cp.comm.agreement import (
     gather_objects,
     start_agreement,
 )
-from lit_cp.transforms.mesh import Mesh
+from lit_cp.parallel.mesh import Mesh
 
 T = TypeVar("T")
 Fingerprint = dict[str, str]  # the shape and checksum of each tensor in a batch, by its name

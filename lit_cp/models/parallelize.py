@@ -11,26 +11,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lit_cp import private
-from lit_cp.comm.agreement import gather_objects
-from lit_cp.comm.rows import RowGroup
-from lit_cp.models import plain, weights
+from lit_cp.compat import torch_compat
+from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.models import plain
 from lit_cp.models.batches import gather_among_peers
-from lit_cp.models.regions import is_untouched, own_models, prove_shares, regions_to_shard
+from lit_cp.models.tensor_regions import is_untouched, own_models, prove_shares, regions_to_shard
+from lit_cp.parallel import expert_parallel, rng, tensor_parallel
+from lit_cp.parallel.auto_checkpointing import SharedRoom
+from lit_cp.parallel.free_memory import Room
+from lit_cp.parallel.fsdp import shard_parameters
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fusion import Fusion
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import hf_models, wrap_forward
+from lit_cp.parallel.options import Options
+from lit_cp.parallel.sequence_parallel import Shares, average_gradients
 from lit_cp.plan.degrees import require_experts_fit
 from lit_cp.plan.traffic import Layer
-from lit_cp.transforms import experts, rng, tensor
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.budget import SharedRoom
-from lit_cp.transforms.fsdp import shard_parameters
-from lit_cp.transforms.fusion import Fusion
-from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import hf_models, wrap_forward
-from lit_cp.transforms.options import Options
-from lit_cp.transforms.room import Room
-from lit_cp.transforms.shares import Shares, average_gradients
+from lit_cp.weights import materialize
 
 if TYPE_CHECKING:
     from lit_cp.models.hf.head import ShardedHead
@@ -48,7 +49,7 @@ class Parallelized:
     language_models: list[Anatomy]
     heads: list["ShardedHead"]
     fusion: Fusion
-    load: experts.Load
+    load: expert_parallel.Load
 
 
 def parallelized(module: nn.Module) -> Parallelized | None:
@@ -76,15 +77,15 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     for ulysses_size in mesh.group.ulysses_sizes:  # connect now, while nothing else is in flight
         mesh.group.posts(ulysses_size)
 
-    unread = weights.initialise_meta_modules(module)
-    weights.equalise(module, mesh)
+    unread = materialize.initialise_meta_modules(module)
+    materialize.equalise(module, mesh)
     if dtype is not None:
-        weights.cast(module, dtype)
-    edges = {region.module: tensor.shard_region(region, mesh.tensor, mesh.group) for region in regions}
+        materialize.cast(module, dtype)
+    edges = {region.module: tensor_parallel.shard_region(region, mesh.tensor, mesh.group) for region in regions}
     shares = {model: make(edges) for model, make in sharing.items() if make is not None}
     routed = [part for anatomy in models for part in anatomy.routed]
     for part in routed if mesh.experts is not None else ():
-        experts.distribute(part, mesh.experts["expert"])  # type: ignore[index]
+        expert_parallel.distribute(part, mesh.experts["expert"])  # type: ignore[index]
 
     gate, together = Gate(), partial(gather_objects, group=mesh.peers)
     gate.compare = lambda use, inputs, value: gather_among_peers(mesh, inputs, value)  # until a strategy takes over
@@ -93,10 +94,10 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
     if mesh.experts is not None:
         setting = replace(setting, everyone=partial(gather_objects, group=mesh.world))
     heads = _wrap(module, models, rest, mesh, gate, setting, shares)
-    load = experts.Load(routed)
+    load = expert_parallel.Load(routed)
 
     shard_parameters(module, mesh, options, blocks=blocks)
-    weights.fill_shards(module, unread, mesh, torch.device("cpu") if options.cpu_offload else mesh.device)
+    materialize.fill_shards(module, unread, mesh, torch.device("cpu") if options.cpu_offload else mesh.device)
     if ranks > 1:
         average_gradients(_seeing_shares(module, models, shares, mesh), mesh)
     gate.attach(module)
@@ -118,7 +119,7 @@ def _proved(anatomy: Anatomy, mesh: Mesh, options: Options) -> Anatomy | None:
     """None for a model that runs whole on every rank. That is exact, but right only for a frozen helper."""
     if not options.check_model:
         return anatomy
-    from lit_cp.models.hf.check import prove, refusal
+    from lit_cp.models.hf.verify import prove, refusal
 
     model, name = anatomy.model, type(anatomy.model).__name__
     proof = _on_first_rank(mesh, partial(prove, model, options.recomputes))
@@ -195,7 +196,7 @@ def _shard_model(
                 wrap_forward(part, lambda fn, x: own_stream(fn, x) if boundary.is_sharded else fn(x))
     if mesh.experts is not None:
         rows = RowGroup(mesh.tensor.get_group()) if mesh.degrees.tensor > 1 else None
-        group = experts.ExpertGroup(mesh.experts.get_group("expert"))
+        group = expert_parallel.ExpertGroup(mesh.experts.get_group("expert"))
         dispatches = dispatch_tokens(anatomy, group, lambda: None if shares and boundary.is_sharded else rows)
         gate.holders += [dispatch.holding_all for dispatch in dispatches]
     return head
@@ -219,7 +220,7 @@ def _seeing_shares(
 
 
 def _users_compiler(module: nn.Module, model: nn.Module) -> Callable[..., Any] | None:
-    compilers = (private.compiler_around(outer) for outer in module.modules() if model in outer.modules())
+    compilers = (torch_compat.compiler_around(outer) for outer in module.modules() if model in outer.modules())
     return next(filter(None, compilers), None)
 
 

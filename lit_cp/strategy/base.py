@@ -15,20 +15,21 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lit_cp.comm.agreement import agree, checksum
-from lit_cp.comm.groups import host_group
+from lit_cp.compat import lightning_compat
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.kernels import describe_kernels, kernels_for
+from lit_cp.distributed.groups import host_group
+from lit_cp.distributed.rank_sync import agree, checksum
 from lit_cp.kernels.base import Kind
 from lit_cp.models.parallelize import Parallelized, parallelize, parallelized
-from lit_cp.models.saving import allow_saving
-from lit_cp.strategy import copying, private, readings
-from lit_cp.strategy.roll import Roll
-from lit_cp.transforms import rng
-from lit_cp.transforms.anatomy import Mixer
-from lit_cp.transforms.mesh import Mesh, build_mesh, degrees_for
-from lit_cp.transforms.options import Options
-from lit_cp.transforms.whole import accept_whole_weights
+from lit_cp.parallel import rng
+from lit_cp.parallel.full_tensors import accept_whole_weights
+from lit_cp.parallel.mesh import Mesh, build_mesh, degrees_for
+from lit_cp.parallel.model_spec import Mixer
+from lit_cp.parallel.options import Options
+from lit_cp.strategy import deep_copy, logged_values
+from lit_cp.strategy.sync_points import Roll
+from lit_cp.weights.saving import allow_saving
 
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 _ROLL = "_lit_cp_roll"  # on a sharded module, whose wrappers keep to it under later Trainers
@@ -145,7 +146,7 @@ class ContextParallelBase:
             raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
         self._mesh: Mesh | None = None
         self._attention: Mixer | None = None  # the first that is known, once a module is sharded
-        private.allow_16_mixed(ContextParallelBase)
+        lightning_compat.allow_16_mixed(ContextParallelBase)
         super().__init__(  # type: ignore[call-arg]
             **self._parent_arguments(),
             save_distributed_checkpoint=save_distributed_checkpoint,
@@ -232,7 +233,7 @@ class ContextParallelBase:
         """By default over the data ranks, so that each sample appears once."""
         group = self.mesh.data if _is_default(group) else group
         self._before_collective("an all-gather", group)
-        return private.all_gather(tensor, group, sync_grads)
+        return lightning_compat.all_gather(tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         self._before_collective("a yes-or-no vote")
@@ -284,16 +285,16 @@ class ContextParallelBase:
 
     def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
         fresh = parallelized(module) is None
-        plain = copying.note_plain(module) if fresh else {}
+        plain = deep_copy.note_plain(module) if fresh else {}
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
         if fresh:
             vars(module)[_ROLL] = self.roll
             done.gate.announce, done.gate.compare = self.roll.before_use, self.roll.before_pass
             accept_whole_weights(module.modules())
             allow_saving(module.modules(), self.roll.before_use)
-            readings.note_job(module, self.mesh, self.roll)
-            private.wrap_grad_norm(readings.grad_norm)
-            copying.allow_copies(plain, self.roll)
+            logged_values.note_job(module, self.mesh, self.roll)
+            lightning_compat.wrap_grad_norm(logged_values.grad_norm)
+            deep_copy.allow_copies(plain, self.roll)
         self.share_random_stream()
         self._count_samples_once(module)
         self._attention = next(filter(None, (model.attention for model in done.language_models)), self._attention)

@@ -10,14 +10,14 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from lit_cp.checkpoint import finding
+from lit_cp.checkpoint import state as checkpoint_state
+from lit_cp.checkpoint.location import Location
+from lit_cp.compat.lightning_compat import Stateful
 from lit_cp.models.parallelize import Parallelized, parallelized
 from lit_cp.strategy import gradients, loaders, scaler
 from lit_cp.strategy.base import ContextParallelBase
-from lit_cp.strategy.checkpoints import finding
-from lit_cp.strategy.checkpoints import state as checkpoint_state
-from lit_cp.strategy.checkpoints.location import Location
 from lit_cp.strategy.optimizers import prepare, reading_whole_values
-from lit_cp.strategy.private import Stateful
 
 
 class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):  # type: ignore[misc]

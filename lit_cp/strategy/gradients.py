@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lit_cp import private
-from lit_cp.comm.agreement import gather_objects
-from lit_cp.strategy.roll import Roll
-from lit_cp.transforms.fsdp import local_part
-from lit_cp.transforms.gate import LOST_WRITE
-from lit_cp.transforms.mesh import Mesh
+from lit_cp.compat import torch_compat
+from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.parallel.fsdp import local_part
+from lit_cp.parallel.fsdp_root import LOST_WRITE
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.strategy.sync_points import Roll
 
 
 class NonFiniteError(FloatingPointError):
@@ -37,7 +37,7 @@ def total_norm(tensors: Iterable[Tensor], mesh: Mesh, order: float = 2.0, losses
             alike[local.device, local.dtype, _copies(x, mesh)].append(local)
     parts = [torch.zeros((), device=mesh.device), *(0 * loss.sum().to(mesh.device) for loss in losses)]
     for (_, dtype, copies), group in alike.items():
-        norms = torch.stack([*private.norms(group, order, torch.promote_types(dtype, torch.float32))])
+        norms = torch.stack([*torch_compat.norms(group, order, torch.promote_types(dtype, torch.float32))])
         parts.append((norms.max() if order == math.inf else norms.pow(order).sum() / copies).to(mesh.device))
     total = torch.stack(parts).max() if order == math.inf else torch.stack(parts).sum()
     total = total.double()  # one dtype on all ranks, even those that hold nothing
@@ -68,7 +68,7 @@ def scale(tensors: Iterable[Tensor], factor: Tensor | float) -> None:
     for x in map(local_part, tensors):
         alike[x.device, x.dtype].append(x)
     for (device, _), group in alike.items():
-        private.multiply_all(group, factor.to(device) if isinstance(factor, Tensor) else factor)
+        torch_compat.multiply_all(group, factor.to(device) if isinstance(factor, Tensor) else factor)
 
 
 class Step:

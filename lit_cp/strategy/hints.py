@@ -2,7 +2,7 @@
 
 import torch
 
-from lit_cp.transforms.options import Options
+from lit_cp.parallel.options import Options
 
 
 def add_hint(error: BaseException, options: Options, where: str, timeout_seconds: float) -> None:

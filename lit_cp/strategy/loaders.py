@@ -11,11 +11,11 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from lit_cp.comm.agreement import gather_objects
+from lit_cp.compat.lightning_compat import DataConnector, PredictionLoop
+from lit_cp.distributed.rank_sync import gather_objects
 from lit_cp.models.batches import fingerprint, require_same_batch
-from lit_cp.strategy.private import DataConnector, PredictionLoop
+from lit_cp.parallel.mesh import Mesh
 from lit_cp.strategy.signals import outlast_sigterm
-from lit_cp.transforms.mesh import Mesh
 
 
 class PeerDataConnector(DataConnector):

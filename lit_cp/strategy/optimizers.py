@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from lit_cp.transforms.fsdp import local_part
-from lit_cp.transforms.whole import shard_like, whole
+from lit_cp.parallel.fsdp import local_part
+from lit_cp.parallel.full_tensors import shard_like, whole
 
 # Classes that treat each parameter by itself, but need all of it: by its rows and columns, or in blocks of 8 bits.
 _NEED_WHOLE = {"Adafactor", "Muon", "Optimizer8bit"}

@@ -13,13 +13,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_cp.strategy import private, signals
-from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.checkpoint.location import Location
+from lit_cp.compat import lightning_compat
+from lit_cp.strategy import signals
 
 INTERRUPT, TERMINATE, REQUEUE = 1, 2, 3  # votes, of which the highest wins: SLURM follows its warning with a SIGTERM
 
 
-class Launcher(private.SubprocessScriptLauncher):
+class Launcher(lightning_compat.SubprocessScriptLauncher):
     """The first thing to see the Trainer, even when something else has started the processes."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
@@ -61,7 +62,7 @@ def _save(trainer: Trainer) -> str:
     """As the callback's last.ckpt if it keeps a full one, and beside its checkpoints otherwise."""
     callback = trainer.checkpoint_callback
     if isinstance(callback, ModelCheckpoint) and callback.save_last is True and not callback.save_weights_only:
-        private.save_last(callback, trainer)
+        lightning_compat.save_last(callback, trainer)
         return callback.last_model_path
     named = getattr(callback, "dirpath", None)
     folder = Location.of(named) if named else Location.of(trainer.default_root_dir) / "checkpoints"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lit_cp.parallel.mesh import Mesh
 from lit_cp.strategy import gradients
-from lit_cp.transforms.mesh import Mesh
 
 _LEAST_SCALE = 2.0**-10  # below this, no scale is to blame for a gradient that is not finite
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lit_cp.comm.agreement import RanksDisagreeError
+from lit_cp.distributed.rank_sync import RanksDisagreeError
 
 ALL_RANKS = "needs every rank, and so cannot be under `if trainer.is_global_zero`, `@rank_zero_only` or the like"
 ADVICE = "Do it on every rank, and let only the first print or write the result."

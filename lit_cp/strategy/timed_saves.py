@@ -15,7 +15,7 @@ from typing import Any
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_cp.strategy import private
+from lit_cp.compat import lightning_compat
 
 _HOOK = "on_train_batch_end"
 
@@ -28,7 +28,7 @@ class TimedSaves:
             callback
             for callback in callbacks
             if isinstance(callback, ModelCheckpoint)
-            and private.seconds_until_due(callback) is not None
+            and lightning_compat.seconds_until_due(callback) is not None
             and getattr(getattr(callback, _HOOK), "__func__", None) is ModelCheckpoint.on_train_batch_end
         ]
         self._last_batch_began = -math.inf
@@ -38,7 +38,7 @@ class TimedSaves:
         """At the start of each batch: whether, by this rank's clock, a save may be due when it ends."""
         now = time.monotonic()
         horizon, self._last_batch_began = 2 * (now - self._last_batch_began), now
-        return any((private.seconds_until_due(callback) or 0) <= horizon for callback in self._callbacks)
+        return any((lightning_compat.seconds_until_due(callback) or 0) <= horizon for callback in self._callbacks)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

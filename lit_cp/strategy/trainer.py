@@ -16,18 +16,19 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_cp.comm.agreement import agree, gather_objects
+from lit_cp.checkpoint import settings
+from lit_cp.compat import lightning_compat
+from lit_cp.distributed.rank_sync import agree, gather_objects
 from lit_cp.models.parallelize import Parallelized, expect_attention
-from lit_cp.strategy import copies, gradients, loaders, optimizers, preemption, private, readings, scaler, signals
+from lit_cp.parallel.outputs import ShardedOutput
+from lit_cp.strategy import callback_copies, gradients, loaders, logged_values, optimizers, preemption, scaler, signals
 from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
-from lit_cp.strategy.checkpoints import settings
-from lit_cp.strategy.checkpoints.connector import ResumingConnector
-from lit_cp.strategy.checkpoints.resume import ResumableEpochLoop
-from lit_cp.strategy.checkpoints.trainer import TrainerCheckpoints
 from lit_cp.strategy.hints import add_hint
+from lit_cp.strategy.resume_connector import ResumingConnector
+from lit_cp.strategy.resume_loop import ResumableEpochLoop
 from lit_cp.strategy.startup import Startup
 from lit_cp.strategy.timed_saves import TimedSaves
-from lit_cp.transforms.outputs import ShardedOutput
+from lit_cp.strategy.trainer_checkpoints import TrainerCheckpoints
 
 _SAME_USE = "FSDP needs every rank to use the same parameters in a step: add 0 times the unused output to the loss."
 _SAME_COPIES = "A callback's copy of the module is sharded with it, so make the copy on every rank."
@@ -66,7 +67,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     def _configure_launcher(self) -> None:
         self._check_launch()
-        private.allow_compiled_modules(ContextParallelStrategy)
+        lightning_compat.allow_compiled_modules(ContextParallelStrategy)
         self._launcher = preemption.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     def adapt(self, trainer: Any, until_done: ExitStack) -> None:
@@ -74,10 +75,10 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.trainer, self._until_done = trainer, until_done
         self._uneven, self._updating = ExitStack(), ExitStack()
         for kind in (ResumableEpochLoop, loaders.PeerDataConnector, loaders.PeerPredictionLoop):
-            private.swap_in(trainer, kind)
-        self._connector = private.swap_in(trainer, ResumingConnector)
-        private.drop_signal_handlers(trainer)
-        private.read_metrics_together(trainer)
+            lightning_compat.swap_in(trainer, kind)
+        self._connector = lightning_compat.swap_in(trainer, ResumingConnector)
+        lightning_compat.drop_signal_handlers(trainer)
+        lightning_compat.read_metrics_together(trainer)
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP would keep inference tensors, which a later fit cannot use
         precision = trainer.precision_plugin
@@ -85,7 +86,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         precision.clip_grad_by_value = lambda optimizer, limit: self.step.clip_by_value(optimizer, limit)
         # Lightning refuses to clip for a fused optimizer, whose gradients it leaves scaled. Here they are not.
         precision.clip_gradients = partial(Precision.clip_gradients, precision)
-        private.after_clipping(precision, self._before_update)
+        lightning_compat.after_clipping(precision, self._before_update)
 
     def setup_environment(self) -> None:
         self._meet(self.lightning_module)
@@ -94,7 +95,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self._until_done.enter_context(self.startup)
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._until_done.enter_context(signals.listening_for_ctrl_c(speak=self.is_global_zero))
-        private.give_device_mesh(self.lightning_module, self.device_mesh)
+        lightning_compat.give_device_mesh(self.lightning_module, self.device_mesh)
         expect_attention(self.lightning_module, self.mesh)
 
     def setup(self, trainer: Trainer) -> None:
@@ -109,18 +110,20 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             raise ValueError(
                 "weight_loss_by_tokens needs automatic optimization. Leave it off, and scale the loss yourself."
             )
-        held = readings.held_by(trainer.callbacks)  # type: ignore[attr-defined]
-        copied = copies.find(held, self.model)
+        held = logged_values.held_by(trainer.callbacks)  # type: ignore[attr-defined]
+        copied = callback_copies.find(held, self.model)
         self.sharded = self._parallelize(self.model, trainer.precision)
         agree(self.mesh.world, {"the operation": "set-up", "callbacks' copies": len(copied)}, _SAME_COPIES)
         for each in copied:
-            copies.shard(each, self.roll)
-        readings.count_batches_once(held, self.mesh)
+            callback_copies.shard(each, self.roll)
+        logged_values.count_batches_once(held, self.mesh)
         if fitting and self.weight_loss_by_tokens and not self.sharded.language_models:
             raise ValueError(
                 "weight_loss_by_tokens counts a Hugging Face model's labels, and there is none. Leave it off."
             )
-        private.update_properties(self.model, device=self.root_device, dtype=TRUE_DTYPES.get(trainer.precision))
+        lightning_compat.update_properties(
+            self.model, device=self.root_device, dtype=TRUE_DTYPES.get(trainer.precision)
+        )
         rank_zero_info(f"lit_cp {self.describe(trainer.precision)}")
         self._scaler = scaler.install(self.precision_plugin, self.mesh)
         self.step = gradients.Step(self.mesh, self.roll, is_scaled=self._scaler is not None)
@@ -137,7 +140,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.setup_precision_plugin()
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
-        log = partial(readings.log_whole, partial(type(self.model).log, self.model), self.roll, self.root_device)
+        log = partial(logged_values.log_whole, partial(type(self.model).log, self.model), self.roll, self.root_device)
         for owner in (self.model, *trainer.callbacks):  # type: ignore[attr-defined]
             owner.log = log
 
@@ -166,7 +169,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     def process_dataloader(self, dataloader: Any) -> Any:
         loaders.seed_workers_alike(dataloader, self.mesh)
         loaders.protect_workers(dataloader)
-        if self.trainer.state.fn == TrainerFn.FITTING and not private.training_loaders(self.trainer):
+        if self.trainer.state.fn == TrainerFn.FITTING and not lightning_compat.training_loaders(self.trainer):
             self._loop.opening_random = self._loop.random_state([dataloader])
         return dataloader
 
@@ -324,9 +327,9 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         if not self.trainer.sanity_checking:
             self.startup.end()
         self._count_samples_once(self.model)
-        counts = gather_objects(private.evaluation_batches(self.trainer), self.mesh.data)
+        counts = gather_objects(lightning_compat.evaluation_batches(self.trainer), self.mesh.data)
         if len(counts) > 1 and any(other != counts[0] or math.inf in other for other in counts):
-            private.around_batches(
+            lightning_compat.around_batches(
                 self.trainer, lambda: self._uneven.enter_context(self._out_of_step()), self._uneven.close
             )
 

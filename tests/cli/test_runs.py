@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from lit_cp.checkpoint import finding
+from lit_cp.checkpoint.location import Location
 from lit_cp.finetune.module import CausalLM
-from lit_cp.strategy.checkpoints import finding
-from lit_cp.strategy.checkpoints.location import Location
 from tests import ranks, storage
 from tests.cli.commands import call, column, fit, fit_on_this_rank
 

@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from lit_cp.context import group
 from lit_cp.models import plain
 from lit_cp.models.hf import describe_head
-from lit_cp.models.hf.check import find_fault, prove
 from lit_cp.models.hf.describe import describe
-from lit_cp.transforms.anatomy import Projection
+from lit_cp.models.hf.verify import find_fault, prove
+from lit_cp.parallel.model_spec import Projection
 from tests import ranks
 from tests.models.test_families import EXPERTS, FAMILIES, pooled_llama, warnings_of
 from tests.strategy.test_training import Own

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import lit_cp
 from lit_cp.context.layout import Layout
-from lit_cp.transforms.fsdp import local_part
+from lit_cp.parallel.fsdp import local_part
 from tests import ranks
 from tests.models.test_families import FAMILIES
 from tests.strategy.test_fusion import fit_fused

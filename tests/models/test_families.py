@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lit_cp
-from lit_cp.models.hf.check import find_fault
-from lit_cp.models.hf.check_tensor import find_tensor_faults
+from lit_cp.models.hf.verify import find_fault
+from lit_cp.models.hf.verify_tensor_parallel import find_tensor_faults
 from tests import ranks
 from tests.training import Module, assert_trains_like_one_process, fit, module_of, samples, tiny, trainer, with_lora
 

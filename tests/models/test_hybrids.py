@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader
 from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from lit_cp.comm.exchange import ToAll
+from lit_cp.compat.transformers_compat import reference_of
 from lit_cp.context import chain, scans
+from lit_cp.distributed.exchange import ToAll
 from lit_cp.kernels import scans as scan_kernels_on_device
 from lit_cp.models.hf import scan_kernels
-from lit_cp.models.hf.check import prove
-from lit_cp.models.hf.private import reference_of
-from lit_cp.transforms import fusion
+from lit_cp.models.hf.verify import prove
+from lit_cp.parallel import fusion
 from scripts.census_families import build
 from tests import ranks
 from tests.strategy.test_training import relative_update_error

@@ -9,9 +9,9 @@ import torch
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from lit_cp.models.hf.check import Proof, prove
-from lit_cp.models.hf.private import reference_of
-from lit_cp.models.hf.seams import keep_cpu_tensors_from_kernels
+from lit_cp.compat.transformers_compat import reference_of
+from lit_cp.models.hf.ssm_patches import keep_cpu_tensors_from_kernels
+from lit_cp.models.hf.verify import Proof, prove
 from scripts.census_families import build
 
 

@@ -16,10 +16,10 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.data import DataLoader
 
-from lit_cp.models import shards
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.weights import fill_whole
-from lit_cp.transforms import fsdp
+from lit_cp.parallel import fsdp
+from lit_cp.weights import shards
+from lit_cp.weights.materialize import fill_whole
 from tests import ranks
 from tests.models.loaded import (
     UNCHECKED,
@@ -194,7 +194,7 @@ def check_errors_on_the_last_rank(good, damaged):
         with pytest.raises((OSError, ValueError), match=message):
             set_up(partial(named, folder if last else good))
     failing = mock.Mock(side_effect=OSError("the disk has gone")) if last else shards.fill
-    with mock.patch("lit_cp.models.weights.fill", failing), pytest.raises(OSError, match="the disk has gone"):
+    with mock.patch("lit_cp.weights.materialize.fill", failing), pytest.raises(OSError, match="the disk has gone"):
         set_up(partial(named, good))
 
 

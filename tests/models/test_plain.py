@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lit_cp
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.models.plain import describe, place, rules
 from lit_cp.models.plain.plan import read_plan
 from tests import ranks
@@ -103,7 +103,7 @@ def most_scores_and_stances(attention):
     """The largest matrix of scores that a block formed, and whether attention could compile its kernel."""
     scores, compiles = [0], []
 
-    class Watching(private.TorchDispatchMode):
+    class Watching(torch_compat.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
             scores.append(out.shape[-2:].numel() if "softmax" in str(func) and out.ndim == 4 else 0)
@@ -406,7 +406,7 @@ def test_an_axis_that_is_not_there_is_refused_on_every_rank():
 
 def test_diffusers_plans_give_the_axes():
     model = wan()
-    assert private.diffusers_plan(model)
+    assert torch_compat.diffusers_plan(model)
     assert read_plan(describe(model), ()).hints[model.blocks[0]]["hidden_states"] == 1
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lit_cp.transforms.rehearsal import Call, difference
+from lit_cp.parallel.dry_run import Call, difference
 from tests import ranks
 from tests.models.plain_models import Language
 from tests.precision import lowered, rounding_products

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from lit_cp.transforms import fusion
-from lit_cp.transforms.anatomy import Block
-from lit_cp.transforms.rehearsal import Call
-from lit_cp.transforms.shortening import SHORT
+from lit_cp.parallel import fusion
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.model_spec import Block
+from lit_cp.parallel.shortening import SHORT
 from tests.simulated.cards import on_cards
 
 

@@ -101,7 +101,9 @@ def steady_steps(folder):
 
 def own_syncs(step):
     """Without those of torch's grouped matrix product, whose fallback for fp32 reads its offsets on the host."""
-    is_grouped = any("transforms/experts.py" in where and "torch/nn/functional.py" in where for _, where in step.syncs)
+    is_grouped = any(
+        "parallel/expert_parallel.py" in where and "torch/nn/functional.py" in where for _, where in step.syncs
+    )
     places = ("torch/nn/functional.py", "a backward function of torch's own") if is_grouped else ()
     return sum(count for (_, where), count in step.syncs.items() if not any(place in where for place in places))
 
@@ -114,5 +116,9 @@ def test_a_steady_step_stays_within_its_syncs_and_host_collectives(tmp_path):
             assert 0 < own_syncs(steps[name]) <= syncs, (name, steps[name].syncs)
             assert 0 < steps[name].host_collectives.total() <= collectives, (name, steps[name].host_collectives)
         # Tensor ranks sum their rows by NCCL's own reduce-scatter.
-        moves = {what.split()[0] for what, where in steps["tensor"].nccl_operations if "comm/rows.py" in where}
+        moves = {
+            what.split()[0]
+            for what, where in steps["tensor"].nccl_operations
+            if "distributed/sequence_collectives.py" in where
+        }
         assert moves == {"all_gather", "reduce_scatter"}

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import simulator
-from lit_cp.strategy.checkpoints.snapshot import Snapshots
-from lit_cp.transforms.options import Keep
-from lit_cp.transforms.recompute import Recomputation
+from lit_cp.checkpoint.snapshot import Snapshots
+from lit_cp.parallel.activation_checkpointing import Recomputation
+from lit_cp.parallel.options import Keep
 from tests.simulated.cards import ROOT, on_cards, simulate
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import grad_norm
 from torch.utils.data import DataLoader
 
-from lit_cp.comm import agreement
 from lit_cp.context.group import ContextParallelGroup
+from lit_cp.distributed import rank_sync
 from tests import ranks
 from tests.training import Module, samples, tiny, trainer
 
@@ -33,7 +33,7 @@ class Counting(L.Callback):
 
 
 def messages_in_a_step(strategy, layers):
-    with mock.patch.object(agreement, "all_gather_single", wraps=agreement.all_gather_single) as spy:
+    with mock.patch.object(rank_sync, "all_gather_single", wraps=rank_sync.all_gather_single) as spy:
         hourly = ModelCheckpoint("checkpoints", train_time_interval=timedelta(hours=1))
         options = QUICK | {"activation_checkpointing": "auto", "weight_loss_by_tokens": True} | strategy
         run = trainer(options, callbacks=[counting := Counting(spy), hourly], enable_checkpointing=True, max_steps=4)
@@ -178,7 +178,7 @@ def timed_saves(folder):
     stand_in = mock.Mock(monotonic=lambda: clock.now)
     with (
         mock.patch("lightning.pytorch.callbacks.model_checkpoint.time", stand_in),
-        mock.patch("lit_cp.strategy.private.time", stand_in),
+        mock.patch("lit_cp.compat.lightning_compat.time", stand_in),
         mock.patch("lit_cp.strategy.timed_saves.time", stand_in),
     ):
         run = trainer(QUICK, callbacks=[clock, timed], enable_checkpointing=True)
@@ -194,16 +194,16 @@ def test_a_timed_checkpoint_follows_the_first_batch_that_ends_after_its_interval
 def check_messages():
     world, rank = dist.group.WORLD, dist.get_rank()
     for length in (0, 980, 990, 1000, 5000):  # around the size at which a value needs a second message
-        assert agreement.gather_objects("x" * length * rank, world) == ["", "x" * length]
-    with pytest.raises(agreement.RanksDisagreeError, match="rank 0 has a vote, rank 1 has an exchange of values"):
-        agreement.gather_objects(1, world) if rank else agreement.agree(world, {"the operation": "a vote"}, "")
+        assert rank_sync.gather_objects("x" * length * rank, world) == ["", "x" * length]
+    with pytest.raises(rank_sync.RanksDisagreeError, match="rank 0 has a vote, rank 1 has an exchange of values"):
+        rank_sync.gather_objects(1, world) if rank else rank_sync.agree(world, {"the operation": "a vote"}, "")
 
     store = world.get_group_store()
-    with mock.patch.object(agreement, "PATIENCE", timedelta(milliseconds=10)), mock.patch("builtins.print") as said:
+    with mock.patch.object(rank_sync, "PATIENCE", timedelta(milliseconds=10)), mock.patch("builtins.print") as said:
         said.side_effect = lambda *_, **__: store.set("said", "")
         while rank == 1 and not store.check(["said"]):
             time.sleep(0.01)
-        assert agreement.start_agreement(world, {"the operation": "a wait"}, "", rank, "late")() == [0, 1]
+        assert rank_sync.start_agreement(world, {"the operation": "a wait"}, "", rank, "late")() == [0, 1]
     assert rank == 1 or said.call_args.args == ("late",)
 
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
-from lit_cp.strategy.checkpoints import convert, finding, writing
-from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.checkpoint import convert, finding, writing
+from lit_cp.checkpoint.location import Location
 from tests import ranks
 from tests.strategy.test_resume import Signal, assert_continues, train
 from tests.training import PoolEnvironment, first_rank_warns

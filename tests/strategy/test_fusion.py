@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.data import DataLoader
 
-from lit_cp.transforms import fusion, shortening
+from lit_cp.parallel import fusion, shortening
 from tests import ranks
 from tests.models.test_families import FAMILIES
 from tests.strategy.test_training import Own, lora, relative_update_error

@@ -11,35 +11,35 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
-from lit_cp.strategy import loaders, preemption, private
-from lit_cp.strategy.checkpoints import connector, resume
+from lit_cp.compat import lightning_compat
+from lit_cp.strategy import loaders, preemption, resume_connector, resume_loop
 
 SIGNATURES = {
-    private.all_gather: "tensor group sync_grads",
-    private.convert_tensors_to_scalars: "data",
+    lightning_compat.all_gather: "tensor group sync_grads",
+    lightning_compat.convert_tensors_to_scalars: "data",
     _LoggerConnector.log_metrics: "self metrics step",
     _ResultCollection.metrics: "self on_step",
     _ResultCollection._forked_name: "self result_metric on_step",
-    private.collect_rng_states: "include_cuda",
-    private.set_rng_states: "rng_state_dict",
-    private.update_properties: "root device dtype",
-    private.verify_compile: "model strategy",
-    private.SubprocessScriptLauncher.__init__: "self cluster_environment num_processes num_nodes",
-    private.TrainingEpochLoop._num_ready_batches_reached: "self",
-    private.TrainingEpochLoop.update_lr_schedulers: "self interval update_plateau_schedulers",
+    lightning_compat.collect_rng_states: "include_cuda",
+    lightning_compat.set_rng_states: "rng_state_dict",
+    lightning_compat.update_properties: "root device dtype",
+    lightning_compat.verify_compile: "model strategy",
+    lightning_compat.SubprocessScriptLauncher.__init__: "self cluster_environment num_processes num_nodes",
+    lightning_compat.TrainingEpochLoop._num_ready_batches_reached: "self",
+    lightning_compat.TrainingEpochLoop.update_lr_schedulers: "self interval update_plateau_schedulers",
     LightningCLI._instantiate_trainer: "self config callbacks",
     ModelCheckpoint._monitor_candidates: "self trainer",
     ModelCheckpoint._save_last_checkpoint: "self trainer monitor_candidates",
     ModelParallelStrategy._configure_launcher: "self",
     ModelParallelStrategy._setup_distributed: "self",
-    private.accelerator_connector._AcceleratorConnector._check_and_init_precision: "self",
-    private.fabric_connector._Connector._check_and_init_precision: "self",
-    private.grads.grad_norm: "module norm_type group_separator",
+    lightning_compat.accelerator_connector._AcceleratorConnector._check_and_init_precision: "self",
+    lightning_compat.fabric_connector._Connector._check_and_init_precision: "self",
+    lightning_compat.grads.grad_norm: "module norm_type group_separator",
     Precision._after_closure: "self model optimizer",
 }
 OVERRIDDEN = {
-    resume.ResumableEpochLoop: "on_run_start advance on_advance_end _broadcast_sigterm_tensor on_save_checkpoint",
-    connector.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
+    resume_loop.ResumableEpochLoop: "on_run_start advance on_advance_end _broadcast_sigterm_tensor on_save_checkpoint",
+    resume_connector.ResumingConnector: "_parse_ckpt_path resume_start restore_loops",
     loaders.PeerDataConnector: "_requires_distributed_sampler _resolve_sampler",
     loaders.PeerPredictionLoop: "_on_predict_epoch_end",
     preemption.Launcher: "launch",
@@ -77,9 +77,9 @@ def test_what_is_read_or_set_exists():
         (L.Fabric(accelerator="cpu")._connector, "_precision_input"),
         (run.checkpoint_callback, "_last_global_step_saved _last_time_checked _train_time_interval"),
         (run._logger_connector, "_logged_metrics"),
-        (private.DataFetcher(), "done fetched length"),
-        (private.SubprocessScriptLauncher(None, 1, 1), "procs"),
-        (private.trainer_module, "_verify_strategy_supports_compile"),
+        (lightning_compat.DataFetcher(), "done fetched length"),
+        (lightning_compat.SubprocessScriptLauncher(None, 1, 1), "procs"),
+        (lightning_compat.trainer_module, "_verify_strategy_supports_compile"),
         (L.LightningModule(), "_device_mesh"),
     ]
     assert not [(owner, name) for owner, names in attributes for name in names.split() if not hasattr(owner, name)]

@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lit_cp.strategy.checkpoints import finding
-from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.checkpoint import finding
+from lit_cp.checkpoint.location import Location
 from tests import ranks
 from tests.strategy.test_lightning import Stream
 from tests.training import Module, assert_same_weights, first_rank_warns, samples, tiny, trainer, weights

@@ -16,9 +16,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from lit_cp.checkpoint import finding, folder
+from lit_cp.checkpoint.location import Location
 from lit_cp.strategy import signals
-from lit_cp.strategy.checkpoints import finding, folder
-from lit_cp.strategy.checkpoints.location import Location
 from tests import ranks, storage
 from tests.strategy.test_lightning import Stream
 from tests.training import (

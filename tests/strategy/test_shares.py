@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lit_cp.context import operator
-from lit_cp.transforms import loss
+from lit_cp.loss import cross_entropy
 from tests import ranks
 from tests.models.test_families import FAMILIES
 from tests.training import (
@@ -36,9 +36,11 @@ def watch_a_step(make, strategy):
     layer = module.model.model.layers[1]
     layer.register_forward_hook(lambda _, args, out: seen.update(layer=out.shape[1]))
     layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: seen.update(attention=args[0].shape[1]))
-    sweep = loss.FusedLoss.sweep
+    sweep = cross_entropy.FusedLoss.sweep
     with (
-        mock.patch.object(loss.FusedLoss, "sweep", lambda *args: seen.update(loss=len(args[3])) or sweep(*args)),
+        mock.patch.object(
+            cross_entropy.FusedLoss, "sweep", lambda *args: seen.update(loss=len(args[3])) or sweep(*args)
+        ),
         torch.profiler.profile(record_shapes=True) as profile,
     ):
         module.loss(next(iter(DataLoader(samples(2, 400), 2)))).backward()
@@ -79,7 +81,7 @@ class Steered(Module):
         self.before, self.inside, self.after = (nn.Parameter(torch.randn(32) / 10) for _ in range(3))
         self.model.model.layers[0].register_forward_hook(lambda _, args, out: out + self.inside)
 
-    def loss(self, batch):
+    def cross_entropy(self, batch):
         embeddings = self.model.get_input_embeddings()(batch["input_ids"]) + self.before
         output = self.model(inputs_embeds=embeddings, labels=batch["labels"], output_hidden_states=True)
         decay = self.model.model.norm.weight.square().mean()

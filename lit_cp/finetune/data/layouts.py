@@ -33,7 +33,7 @@ from lit_cp.finetune.data.records import (
 from lit_cp.finetune.data.template import ChatTemplate, plain_template
 from lit_cp.finetune.data.tokens import PART, Encoder
 from lit_cp.finetune.data.vision import Vision
-from lit_cp.transforms.outputs import IGNORED
+from lit_cp.parallel.outputs import IGNORED
 
 LayoutName = Literal["messages", "completion", "text", "pairs", "sharegpt", "alpaca", "tokens"]
 

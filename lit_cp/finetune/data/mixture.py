@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from lit_cp.finetune.data.corpus import LOSS_MASK, Corpus, media_in
 from lit_cp.finetune.data.vision import Vision
-from lit_cp.transforms.outputs import IGNORED
+from lit_cp.parallel.outputs import IGNORED
 
 Batch = dict[str, Any]  # tensors; and in a sequence that has any, its images and videos under "media"
 

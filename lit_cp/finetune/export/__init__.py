@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_cp.checkpoint import convert, finding, safe_reader
+from lit_cp.checkpoint.location import Location, PathOrUrl
+from lit_cp.checkpoint.manifest import MANIFEST, META, Checkpoint
+from lit_cp.checkpoint.streams import Files
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.export.rebuild import composite_config, merged, rebuild
 from lit_cp.finetune.export.staging import new_folder, require_no_model
-from lit_cp.strategy.checkpoints import convert, finding, inert
-from lit_cp.strategy.checkpoints.location import Location, PathOrUrl
-from lit_cp.strategy.checkpoints.manifest import MANIFEST, META, Checkpoint
-from lit_cp.strategy.checkpoints.streams import Files
 
 
 def export(
@@ -50,7 +50,7 @@ def export(
     require_no_model(Path(target.url))
     checkpoint = _find(Location.of(source))
     with checkpoint.meta.open() as stream:
-        archive = inert.Archive(stream, checkpoint.meta)
+        archive = safe_reader.Archive(stream, checkpoint.meta)
         name, facts = _choose_model(archive.value.get("lit_cp", {}).get("models", {}), module, checkpoint)
         if adapter and not facts["adapters"]:
             raise ValueError(
@@ -103,14 +103,14 @@ def _choose_model(models: Mapping[str, Any], name: str | None, checkpoint: Check
     return chosen[0], models[chosen[0]]
 
 
-def _read_weights(checkpoint: Checkpoint, archive: inert.Archive, prefix: str) -> dict[str, Tensor]:
+def _read_weights(checkpoint: Checkpoint, archive: safe_reader.Archive, prefix: str) -> dict[str, Tensor]:
     """Read the whole tensors under `prefix`. Optimizer state and other modules are not read."""
     (key,) = archive.value["lit_cp"]["weights"]
     if not checkpoint.sharded:
         records = {name: record for name, record in archive.value[key].items() if name.startswith(prefix)}
         return {name.removeprefix(prefix): archive.tensor(record) for name, record in records.items()}
     return {
-        name.removeprefix(prefix): inert.assemble(checkpoint.contents, entry)
-        for (top, name, *_), entry in inert.read_index(checkpoint.contents).items()
+        name.removeprefix(prefix): safe_reader.assemble(checkpoint.contents, entry)
+        for (top, name, *_), entry in safe_reader.read_index(checkpoint.contents).items()
         if top == key and name.startswith(prefix) and entry.shape is not None
     }

@@ -11,9 +11,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import GenerationConfig, PreTrainedConfig
 
+from lit_cp.checkpoint.safe_reader import plain_name
+from lit_cp.compat.transformers_compat import DERIVED_FROM_CONFIG
 from lit_cp.finetune.pretrained import load_tokenizer
-from lit_cp.models.hf.private import DERIVED_FROM_CONFIG
-from lit_cp.strategy.checkpoints.inert import plain_name
 
 Files = dict[str, bytes]  # by their paths in a model's folder
 

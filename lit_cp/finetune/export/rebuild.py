@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lit_cp.strategy.checkpoints.inert import plain_name
+from lit_cp.checkpoint.safe_reader import plain_name
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from lit_cp.strategy.checkpoints.location import Location
+from lit_cp.checkpoint.location import Location
 
 CONFIGS = ("config.json", "adapter_config.json")  # without one, a folder does not load as a model
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")

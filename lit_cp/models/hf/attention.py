@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from lit_cp.compat.transformers_compat import attention_of, set_attention
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.masks import Rule, rule_of
 from lit_cp.models.hf.packing import Packing
-from lit_cp.models.hf.private import attention_of, set_attention
-from lit_cp.transforms.shortening import Sizes, short_layout
+from lit_cp.parallel.shortening import Sizes, short_layout
 
 IMPLEMENTATION = "lit_cp"
 PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get it

@@ -11,11 +11,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.models.hf.describe_head import describe_head
-from lit_cp.models.hf.seams import seams_of
+from lit_cp.models.hf.ssm_patches import seams_of
 from lit_cp.models.plain import bare_block, describe_stacks
-from lit_cp.transforms.anatomy import Anatomy, Block, Mixer
-from lit_cp.transforms.modules import is_stack, outermost
-from lit_cp.transforms.tensor import FUSED, STYLES, Region, Style, regions_of
+from lit_cp.parallel.model_spec import Anatomy, Block, Mixer
+from lit_cp.parallel.modules import is_stack, outermost
+from lit_cp.parallel.tensor_parallel import FUSED, STYLES, Region, Style, regions_of
 
 _OTHER_MIXERS = re.compile(
     r"Mamba|Mixer|ShortConv|Recurrent|Rglru|Rwkv.*(Attention|FeedForward)|LSTM|GRU|Delta|Linear.*Att|Lightning"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lit_cp.models.hf.stand_in import quietly, structure
-from lit_cp.private import hook_tables, tensor_tables
-from lit_cp.transforms.anatomy import Head, Projection
+from lit_cp.compat.torch_compat import hook_tables, tensor_tables
+from lit_cp.models.hf.probe_model import quietly, structure
+from lit_cp.parallel.model_spec import Head, Projection
 
 _TOKENS = 2
 _VALUES = torch.tensor([2.0**-10, 2.0**40, -0.5, 3.0, -12.0, 48.0], dtype=torch.float64)  # bf16 holds each exactly

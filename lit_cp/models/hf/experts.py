@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_cp.comm.rows import RowGroup
-from lit_cp.models.hf.private import adapts_a_parameter, with_lora_of
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.experts import Dispatch, ExpertGroup
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.compat.transformers_compat import adapts_a_parameter, with_lora_of
+from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.parallel.expert_parallel import Dispatch, ExpertGroup
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import wrap_forward
 
 
 def dispatch_tokens(

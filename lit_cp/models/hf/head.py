@@ -15,17 +15,17 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-from lit_cp.comm.agreement import brief
-from lit_cp.models.hf.balance import takes_local_logits
-from lit_cp.models.hf.boundary import CROSSING, Boundary, Crossing
-from lit_cp.private import hook_tables, tree_leaves
-from lit_cp.transforms.anatomy import Head
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.loss import FusedLoss
-from lit_cp.transforms.modules import by_name, holding, wrap_forward
-from lit_cp.transforms.outputs import IGNORED, LazyLogits, ShardedOutput, log_probs_of, next_tokens
-from lit_cp.transforms.rehearsal import Call, difference
-from lit_cp.transforms.tiling import current_autocast, tiled
+from lit_cp.compat.torch_compat import hook_tables, tree_leaves
+from lit_cp.distributed.rank_sync import brief
+from lit_cp.loss.cross_entropy import FusedLoss
+from lit_cp.models.hf.aux_loss import takes_local_logits
+from lit_cp.models.hf.backbone import CROSSING, Boundary, Crossing
+from lit_cp.parallel.dry_run import Call, difference
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.model_spec import Head
+from lit_cp.parallel.modules import by_name, holding, wrap_forward
+from lit_cp.parallel.outputs import IGNORED, LazyLogits, ShardedOutput, log_probs_of, next_tokens
+from lit_cp.parallel.tiling import current_autocast, tiled
 
 _TRIAL_TOKENS = 24
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lit_cp.compat.torch_compat import tree_leaves
 from lit_cp.models.hf.errors import CacheError, UnshardableCallError
 from lit_cp.models.hf.masks import Rule
 from lit_cp.models.hf.packing import CONSUMED, Numbering, Packing
-from lit_cp.private import tree_leaves
-from lit_cp.transforms.modules import has_foreign_hooks, without_foreign_hooks, wrapped
+from lit_cp.parallel.modules import has_foreign_hooks, without_foreign_hooks, wrapped
 
 Inputs = dict[str, Any]
 

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_cp.compat.torch_compat import tree_leaves, tree_map, tree_map_only
 from lit_cp.context.halo import at_least_one_token, whole_documents
 from lit_cp.models.hf.attention import PACKING, RUNNING, ShardedMask
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.scan_kernels import Kernels
-from lit_cp.models.hf.seams import MIXING, Mixing, install_seams, seams_of
-from lit_cp.private import tree_leaves, tree_map, tree_map_only
-from lit_cp.transforms.anatomy import Anatomy, Mixer
-from lit_cp.transforms.modules import holding, wrap_forward
+from lit_cp.models.hf.ssm_patches import MIXING, Mixing, install_seams, seams_of
+from lit_cp.parallel.model_spec import Anatomy, Mixer
+from lit_cp.parallel.modules import holding, wrap_forward
 
 
 def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:

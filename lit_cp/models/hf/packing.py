@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_cp.comm.rows import RowGroup
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
+from lit_cp.distributed.sequence_collectives import RowGroup
 from lit_cp.kernels.rows import upload
 from lit_cp.models.hf.errors import UnshardableCallError, UnsupportedModelError
 from lit_cp.models.hf.masks import Rule
+from lit_cp.parallel.outputs import IGNORED
 from lit_cp.plan.mask import Mask
-from lit_cp.transforms.outputs import IGNORED
 
 # Inputs that a backbone on a shard is not given as they are.
 CONSUMED = {"attention_mask", "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}

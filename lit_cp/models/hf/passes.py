@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_cp.comm.agreement import checksum
 from lit_cp.context.records import Implied
+from lit_cp.distributed.rank_sync import checksum
 from lit_cp.models.batches import Fingerprint, fingerprint
 from lit_cp.models.hf.packing import READ, Packing
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.budget import Demand, SharedRoom
-from lit_cp.transforms.gate import Gate
+from lit_cp.parallel.auto_checkpointing import Demand, SharedRoom
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.model_spec import Anatomy
 
 _PLAIN = (bool, int, float, type(None))
 

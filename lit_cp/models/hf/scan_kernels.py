@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_cp.comm.agreement import brief
+from lit_cp.compat.transformers_compat import reference_of
+from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels import rows
 from lit_cp.kernels.scans import InPieces, Scan
-from lit_cp.models.hf.private import reference_of
+from lit_cp.parallel.dry_run import Call, difference
 from lit_cp.plan.schedule import Rows
-from lit_cp.transforms.rehearsal import Call, difference
 
 _TRIAL = Rows((range(70), range(70, 71), range(71, 200)))
 _DELTA_CHUNK = 64

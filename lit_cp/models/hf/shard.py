@@ -3,13 +3,13 @@
 from typing import Any
 
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.models.hf.boundary import Boundary
+from lit_cp.models.hf.backbone import Boundary
 from lit_cp.models.hf.head import ShardedHead
 from lit_cp.models.hf.mixers import gathered_warning, hand_on_packing, shard_mixers
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.layers import Setting, run_layers
-from lit_cp.transforms.shares import Shares
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.layers import Setting, run_layers
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.sequence_parallel import Shares
 
 
 def shard_model(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.models.plain.advice import DENSE_MASK, OTHER_KEYS, WEIGHTS
 from lit_cp.models.plain.masks import Sight, read
 from lit_cp.models.plain.place import Place, Share
@@ -96,7 +96,7 @@ def _recognise(share: Share, masks: list[Tensor], causal: bool, ndim: int) -> li
         return [(Mask.of((0, share.length), causal), None)]
     readings = [[Sight.causal(share.length)]] if causal else []
     for mask in masks:
-        changes = None if mask.is_inference() else private.version(mask)
+        changes = None if mask.is_inference() else torch_compat.version(mask)
         if changes is None or share.masks.get(mask, (None,))[0] != changes:
             full = mask[(None,) * (ndim - mask.ndim)]
             share.masks[mask] = changes, read(full[:, None] if ndim == 3 else full, share.length)

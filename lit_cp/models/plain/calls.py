@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.parallel.dry_run import Call
 
 
 def mapped(call: Call, change: Callable[[int, Tensor], Tensor], like: Sequence[int] | None = None) -> Call:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Iterable
 
 from torch import nn
 
-from lit_cp.transforms.anatomy import Anatomy, Block, Stack
-from lit_cp.transforms.modules import is_stack, likeness, outermost
-from lit_cp.transforms.tensor import declared_regions
+from lit_cp.parallel.model_spec import Anatomy, Block, Stack
+from lit_cp.parallel.modules import is_stack, likeness, outermost
+from lit_cp.parallel.tensor_parallel import declared_regions
 
 
 def describe(module: nn.Module, described: Container[nn.Module] = (), with_regions: bool = True) -> Anatomy:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.modules import wrap_forward
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.modules import wrap_forward
 
 
 class Dropouts:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.models.plain.sharded import HookComputes, stand_ins
-from lit_cp.transforms.modules import is_foreign
+from lit_cp.parallel.modules import is_foreign
 
 
 class _Hook:
@@ -41,7 +41,7 @@ def adopt_hooks(block: nn.Module) -> frozenset[nn.Module]:
     """Returns the modules that have such hooks."""
     hooked = set()
     for part in block.modules():
-        for table in private.hook_tables(part)[:2]:
+        for table in torch_compat.hook_tables(part)[:2]:
             for key, hook in table.items():
                 if is_foreign(hook):
                     table[key] = hook if isinstance(hook, _Hook) else _Hook(hook)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.models.plain.calls import mapped, tensors
 from lit_cp.models.plain.place import Place
 from lit_cp.models.plain.sharded import CannotFollowError, Sharded, all_whole, local, resharded, sharded, stand_ins
-from lit_cp.transforms.modules import is_foreign, wrap_forward
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.modules import is_foreign, wrap_forward
 
 
 def wrap_part(module: nn.Module, shown: Collection[Hashable]) -> None:
     """torch's ParallelStyles work in hooks, which must be given plain tensors too."""
-    if holds_slices(module) and any(not is_foreign(hook) for hook in private.hook_tables(module)[0].values()):
-        private.wrap_call(module, partial(run_part, module, shown))
+    if holds_slices(module) and any(not is_foreign(hook) for hook in torch_compat.hook_tables(module)[0].values()):
+        torch_compat.wrap_call(module, partial(run_part, module, shown))
     else:
         wrap_forward(module, partial(run_part, module, shown))
 
@@ -42,7 +42,7 @@ def circumstances(call: Call) -> Hashable:
 
     attributes = (x for part in call.module.modules() for x in vars(part).values())
     switches = (switch(x) for x in attributes if isinstance(x, bool | float | str))
-    return *call.kwargs, *map(outline, private.tree_leaves((call.args, call.kwargs))), *switches
+    return *call.kwargs, *map(outline, torch_compat.tree_leaves((call.args, call.kwargs))), *switches
 
 
 def run_part(
@@ -100,4 +100,4 @@ def run_locally(forward: Callable[..., Any], call: Call, place: Place) -> Any:
         return sharded(x.narrow(place.dim, 0, 0) if padded else x.as_subclass(Tensor), place)
 
     mine = mapped(call, given)
-    return private.tree_map_only(Tensor, returned, place.share.draw(forward, *mine.args, **mine.kwargs))
+    return torch_compat.tree_map_only(Tensor, returned, place.share.draw(forward, *mine.args, **mine.kwargs))

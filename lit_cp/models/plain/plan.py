@@ -9,9 +9,9 @@ from typing import Literal
 
 from torch import nn
 
-from lit_cp import private
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.modules import is_stack
+from lit_cp.compat import torch_compat
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import is_stack
 
 Style = Literal["local", "whole"]  # a module is given this rank's tokens as plain tensors, or all tokens
 Axes = Mapping[str, int]  # the token axis of each argument that is split
@@ -91,7 +91,7 @@ def _entries(owner: nn.Module, names: Container[nn.Module]) -> Iterator[tuple[li
 
 
 def _diffusers_axes(model: nn.Module) -> dict[str, int]:
-    entries = (entry for entry in private.diffusers_plan(model).values() if isinstance(entry, Mapping))
+    entries = (entry for entry in torch_compat.diffusers_plan(model).values() if isinstance(entry, Mapping))
     inputs = ((name, given) for entry in entries for name, given in entry.items() if isinstance(name, str))
     return {name: given.split_dim for name, given in inputs if hasattr(given, "split_dim")}
 

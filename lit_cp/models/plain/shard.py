@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
 from lit_cp.models.plain.calls import mapped, numbering, tensors
@@ -19,13 +19,13 @@ from lit_cp.models.plain.plan import read_plan
 from lit_cp.models.plain.sharded import Deferred, Sharded, all_whole, local, settled, sharded, stand_ins
 from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
 from lit_cp.models.plain.watch import Places
-from lit_cp.transforms import rng
-from lit_cp.transforms.anatomy import Anatomy
-from lit_cp.transforms.gate import Gate
-from lit_cp.transforms.layers import Setting, run_layers
-from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import hf_models, wrap_forward
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.parallel import rng
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.layers import Setting, run_layers
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import hf_models, wrap_forward
 
 _PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
 
@@ -146,7 +146,7 @@ class _Outside:
         out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
         at = passage.outputs
         out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))
-        is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()
+        is_in_function = torch_compat.in_autograd_function() and not torch.is_inference_mode_enabled()
         if is_compiled or saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
             self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
             self.sharding.warn(message, message)
@@ -166,7 +166,7 @@ def _no_view(x: Tensor) -> Tensor:
         return x
     if isinstance(x, Sharded):
         return sharded(local(x).clone(), x.place)
-    return x.clone() if private.is_view(x) else x
+    return x.clone() if torch_compat.is_view(x) else x
 
 
 def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.models.plain.advice import LEFT_OVER
 from lit_cp.models.plain.place import Place
 
@@ -44,7 +44,7 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = Op(func, args, kwargs or {})
         if op.key in _AS_STORED:
-            with private.without_subclasses():
+            with torch_compat.without_subclasses():
                 return func(*op.args, **op.kwargs)
         if op.key in _SIZES:
             return _measure(op)
@@ -114,11 +114,11 @@ def local_at(x: Tensor, place: Place) -> Tensor | None:
 
 
 def stand_ins(tree: object) -> list[StandIn]:
-    return [x for x in private.tree_leaves(tree) if isinstance(x, StandIn)]
+    return [x for x in torch_compat.tree_leaves(tree) if isinstance(x, StandIn)]
 
 
 def all_whole(tree: Any) -> Any:
-    return private.tree_map_only(StandIn, whole, tree) if stand_ins(tree) else tree
+    return torch_compat.tree_map_only(StandIn, whole, tree) if stand_ins(tree) else tree
 
 
 def settled(tree: Any) -> Any:
@@ -130,7 +130,7 @@ def settled(tree: Any) -> Any:
         x.inputs = all_whole(x.inputs)
         return x
 
-    return private.tree_map_only(StandIn, settle, tree) if stand_ins(tree) else tree
+    return torch_compat.tree_map_only(StandIn, settle, tree) if stand_ins(tree) else tree
 
 
 @dataclass(frozen=True)
@@ -173,8 +173,10 @@ class Op:
         def changed(x: Any) -> Any:
             if isinstance(x, kind):
                 return change(x)
-            if isinstance(x, tuple | list | dict) and any(isinstance(leaf, kind) for leaf in private.tree_leaves(x)):
-                return private.tree_map_only(kind, change, x)
+            if isinstance(x, tuple | list | dict) and any(
+                isinstance(leaf, kind) for leaf in torch_compat.tree_leaves(x)
+            ):
+                return torch_compat.tree_map_only(kind, change, x)
             return x
 
         return self.func(*map(changed, self.args), **{name: changed(x) for name, x in self.kwargs.items()})
@@ -238,5 +240,5 @@ _AS_STORED = {
         "is_sparse is_quantized is_xpu is_mps is_complex is_floating_point is_inference requires_grad requires_grad_ "
         "grad grad_fn is_leaf output_nr retain_grad retains_grad register_hook record_stream __hash__"
     ),
-    *private.TENSOR_RECORDS,
+    *torch_compat.TENSOR_RECORDS,
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import advice
 from lit_cp.models.plain.calls import mapped, tensors
@@ -20,10 +20,10 @@ from lit_cp.models.plain.plan import Plan
 from lit_cp.models.plain.sharded import Sharded, shape_of, split, stand_ins
 from lit_cp.models.plain.verdict import Judge, Verdict, declared_split, places_of
 from lit_cp.models.plain.watch import ByHand
-from lit_cp.transforms.layers import Setting
-from lit_cp.transforms.mesh import Mesh
-from lit_cp.transforms.modules import has_inner_units
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.parallel.modules import has_inner_units
 
 _SAMPLE = 64  # values by which ranks compare an input
 
@@ -160,13 +160,15 @@ def _case(call: Call, hooked: frozenset[nn.Module], ranks: int) -> Hashable:
             return x.dtype, "nested" if x.is_nested else tuple(min(size, 2) + (size >= ranks) for size in shape_of(x))
         return x if isinstance(x, bool | None) else type(x)
 
-    leaves = private.tree_leaves([x for x in (*call.args, *call.kwargs.values()) if not isinstance(x, list | dict)])
+    leaves = torch_compat.tree_leaves(
+        [x for x in (*call.args, *call.kwargs.values()) if not isinstance(x, list | dict)]
+    )
     modes = torch.is_inference_mode_enabled(), *(part.training for part in call.module.modules())
     return call.module, hooked, modes, *call.kwargs, len(tensors(call)), *map(outline, leaves)
 
 
 def saving_hooks() -> int:
-    with private.without_saved_tensor_hooks() as count:
+    with torch_compat.without_saved_tensor_hooks() as count:
         return count
 
 

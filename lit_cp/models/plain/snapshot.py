@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_cp import private
-from lit_cp.transforms.rehearsal import Call
+from lit_cp.compat import torch_compat
+from lit_cp.parallel.dry_run import Call
 
 _DEPTH = 7  # references that are followed from a module or an argument
 _LARGEST = 2**12  # entries; a larger container is data, and not state
@@ -64,7 +64,7 @@ class Snapshot:
             if [*map(id, now)] == [*map(id, before)]:
                 continue
             known = {*map(id, before)}
-            added = private.tree_leaves([x for x in now if id(x) not in known])
+            added = torch_compat.tree_leaves([x for x in now if id(x) not in known])
             keeps_tensor |= any(isinstance(x, Tensor) for x in added)
             container.clear()
             if isinstance(container, dict):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp import private
+from lit_cp.compat import torch_compat
 from lit_cp.kernels.precision import full_precision
 from lit_cp.models.plain.snapshot import Snapshot
-from lit_cp.transforms.rehearsal import Call, rehearsing
+from lit_cp.parallel.dry_run import Call, rehearsing
 
 _COUNTING = ("randint", "randint_like", "randperm", "multinomial", "random_")
 
@@ -22,7 +22,7 @@ def trying(call: Call) -> Iterator[None]:
         rehearsing(call.module, call.hidden.device),
         full_precision(),
         torch.compiler.set_stance("force_eager"),
-        private.outside_autograd_functions(),
+        torch_compat.outside_autograd_functions(),
         torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
     ):
         snapshot = Snapshot(call)
@@ -32,7 +32,7 @@ def trying(call: Call) -> Iterator[None]:
             snapshot.restore()
 
 
-class WithoutChance(private.TorchDispatchMode):
+class WithoutChance(torch_compat.TorchDispatchMode):
     """Every random number is the same, and dropout keeps all, so that runs on different tokens can be compared."""
 
     def __init__(self, watch: Callable[[Any, Any], None] = lambda func, args: None) -> None:

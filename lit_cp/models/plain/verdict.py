@@ -14,10 +14,10 @@ from lit_cp.models.plain.calls import mapped, numbers, tensors
 from lit_cp.models.plain.parts import holds_slices
 from lit_cp.models.plain.place import Place, Share
 from lit_cp.models.plain.plan import Axes, Plan, Style
-from lit_cp.models.plain.prove import disproof
+from lit_cp.models.plain.verify import disproof
 from lit_cp.models.plain.watch import Abandoned, Findings, Places, watch
-from lit_cp.transforms.rehearsal import Call, Together
-from lit_cp.transforms.shortening import SHORT
+from lit_cp.parallel.dry_run import Call, Together
+from lit_cp.parallel.shortening import SHORT
 
 Split = tuple[tuple[int, int], ...]  # the number and token axis of each tensor that is split, in the sequence's order
 

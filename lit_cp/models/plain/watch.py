@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_cp import private
-from lit_cp.comm.agreement import brief
+from lit_cp.compat import torch_compat
+from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.models.plain.advice import INNER_CHECKPOINT
 from lit_cp.models.plain.calls import mapped
@@ -20,9 +20,9 @@ from lit_cp.models.plain.plan import Style
 from lit_cp.models.plain.sharded import Op, Sharded, StandIn, local, sharded, split, stand_ins
 from lit_cp.models.plain.snapshot import Snapshot
 from lit_cp.models.plain.trial import WithoutChance, is_random, trying
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.modules import Wrappers, wrapped
 from lit_cp.plan.mask import Mask
-from lit_cp.transforms.modules import Wrappers, wrapped
-from lit_cp.transforms.rehearsal import Call
 
 Places = dict[int, Place]  # by the number of the tensor among a call's arguments
 
@@ -112,14 +112,14 @@ class _Watcher(Share):
         if event == "attention":
             self.findings.attends, self.findings.is_ordered = True, self.findings.is_ordered or subject
         elif event == "copy" and self.open and not subject.is_inference():
-            self.copies.append((subject, private.version(subject), self.open[-1].call.module))
+            self.copies.append((subject, torch_compat.version(subject), self.open[-1].call.module))
 
     def _operation(self, op: Op) -> None:
         if op.name in ("linear", "matmul", "__matmul__", "einsum") and len(op.stand_ins) == 1:
             self.findings.multiplies |= op.stand_ins[0].place.dim < len(op.stand_ins[0].extent) - 1
-        if self.open and self._differentiates and private.in_autograd_function() and op.name not in _ALIASES:
+        if self.open and self._differentiates and torch_compat.in_autograd_function() and op.name not in _ALIASES:
             self.open[-1].fault = "it hands tokens to an autograd Function, whose backward lit_cp cannot follow"
-        if self.open and self.is_checkpointed and private.saved_tensor_hooks() != self.open[0].hooks:
+        if self.open and self.is_checkpointed and torch_compat.saved_tensor_hooks() != self.open[0].hooks:
             # The outer checkpoint would hand the inner one its inputs back as plain tensors.
             next(visit for visit in self.open[::-1] if visit.hooks == self.open[0].hooks).fault = INNER_CHECKPOINT
 
@@ -136,7 +136,7 @@ class _Watcher(Share):
     def visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not stand_ins((args, kwargs)) and not holds_slices(module):
             return forward(*args, **kwargs)
-        visit = _Visit(_copy(Call(module, args, kwargs)), forward, list(self.open), private.saved_tensor_hooks())
+        visit = _Visit(_copy(Call(module, args, kwargs)), forward, list(self.open), torch_compat.saved_tensor_hooks())
         self.visits.append(visit)
         self.open.append(visit)
         try:
@@ -191,7 +191,7 @@ def watch(
     followed = findings.local - faulty
     findings.shown = {(x.call.module, circumstances(x.call)) for x in watcher.visits if x.call.module in followed}
     for x, version, module in watcher.copies:
-        if private.version(x) != version:
+        if torch_compat.version(x) != version:
             findings.fault = findings.fault or (module, "it writes through a view that reaches across tokens")
     return findings
 
@@ -210,7 +210,7 @@ def _local_parts(visits: list[_Visit], styles: dict[nn.Module, Style], hooked: f
 
 def _is_token_wise(visit: _Visit) -> bool:
     """It met no other token, keeps no tensor, and gives the same whether it is told a short or a very long length."""
-    place, outs = common_place(visit.call), [x for x in private.tree_leaves(visit.out) if x is not None]
+    place, outs = common_place(visit.call), [x for x in torch_compat.tree_leaves(visit.out) if x is not None]
     if visit.meets_tokens or place is None or not all(isinstance(x, Sharded) and x.place.matches(place) for x in outs):
         return False
     long = _Watcher(_LONG + place.share.length, place.share.positions[: place.rows.stop], lambda cause: True)
@@ -224,7 +224,7 @@ def _is_token_wise(visit: _Visit) -> bool:
         snapshot = Snapshot(visit.call)
         try:
             with WithoutChance():
-                again = [x for x in private.tree_leaves(run()) if x is not None]
+                again = [x for x in torch_compat.tree_leaves(run()) if x is not None]
             is_same = len(again) == len(outs) and all(map(_close, again, outs))
         except (Exception, Abandoned):
             is_same = False
@@ -249,4 +249,4 @@ def _copy(call: Call, place: Place | None = None) -> Call:
     def copied(x: StandIn) -> Tensor:
         return sharded(local(x).clone(), place or x.place) if isinstance(x, Sharded) else x
 
-    return Call(call.module, *private.tree_map_only(StandIn, copied, (call.args, call.kwargs)))
+    return Call(call.module, *torch_compat.tree_map_only(StandIn, copied, (call.args, call.kwargs)))

@@ -1,0 +1,1 @@
+"""Checkpoints: their formats and storage, and saving and loading them, with no training loop."""

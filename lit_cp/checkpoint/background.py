@@ -1,0 +1,108 @@
+"""Write checkpoints while training goes on.
+
+Training waits only for a copy in host memory. A thread on each rank then does what a blocking save does, in the order
+of the calls and over a gloo group of its own. So an older checkpoint is removed only once its successor is whole.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from torch import Tensor
+
+from lit_cp.checkpoint import writing
+from lit_cp.checkpoint.location import Location
+from lit_cp.checkpoint.snapshot import Snapshots
+from lit_cp.distributed.rank_sync import agree
+from lit_cp.parallel.mesh import Mesh
+
+_AT_ONCE = 2  # checkpoints of one step that may be under way, as ModelCheckpoint's best and last are
+
+
+class Background:
+    """All ranks make the same calls. A failure stops all later work, and is raised by the next call that waits."""
+
+    def __init__(self, mesh: Mesh, timeout: timedelta) -> None:
+        self._mesh, self._group = mesh, dist.new_group(backend="gloo", timeout=timeout)
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._steps: list[int | None] = []  # of the saves since the last wait
+        self._snapshots = Snapshots(mesh.device)
+        self.will_exist: dict[Location, bool] = {}  # once the work since the last wait is done
+        self.error: BaseException | None = None
+        self._thread = threading.Thread(target=self._work, name="lit_cp checkpoints", daemon=True)
+        self._thread.start()
+
+    def reserve(self, like: list[Tensor]) -> None:
+        """Have the thread get host memory for such tensors."""
+        self._jobs.put(partial(self._snapshots.reserve, like, self._mesh.ranks_per_node))
+
+    def write(self, path: Location, shards: dict[str, Any] | None, rest: dict[str, Any], resumable: bool) -> None:
+        step = rest.get("global_step")
+        if not self._steps or self._steps[-1] != step or len(self._steps) >= _AT_ONCE:
+            self.wait()
+        contents, fault = (shards, rest if dist.get_rank() == 0 else {}), None
+        try:
+            snapshot = self._snapshots.take(contents, 1 if shards is None else self._mesh.ranks_per_node)
+        except Exception as error:  # too little memory, or an object that a blocking save will fail on too
+            fault = error
+        if agree(self._mesh.world, {"the operation": "copying a checkpoint"}, "All ranks must save.", bool(fault)):
+            rank_zero_warn(f"Training waits for this checkpoint: a rank could not copy it ({fault or 'not rank 0'}).")
+            self.wait()
+            self._snapshots.clear()
+            writing.write(path, self._mesh.world, shards, rest, resumable)
+            return
+
+        def job() -> None:
+            shards, rest = snapshot()
+            writing.write(path, self._group, shards, rest, resumable)
+
+        self._steps.append(step)
+        self.will_exist[path] = True
+        self._jobs.put(job)
+
+    def remove(self, path: Location) -> None:
+        self.will_exist[path] = False
+        self._jobs.put(partial(writing.remove_together, path, self._group))
+
+    def wait(self) -> None:
+        """Until all that was asked for is on disk."""
+        self._jobs.join()
+        self._snapshots.release()
+        self._steps, self.will_exist = [], {}
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+    def close(self, at_once: bool = False) -> None:
+        """A save that is left `at_once` is as one that was killed."""
+        self._jobs.put(None)
+        if at_once:
+            return
+        try:
+            self.wait()
+        finally:
+            self._thread.join()
+            self._snapshots.clear()
+            with suppress(RuntimeError, ValueError):  # the job's groups may have ended already
+                dist.destroy_process_group(self._group)
+
+    def _work(self) -> None:
+        if self._mesh.device.type == "cuda":
+            torch.cuda.set_device(self._mesh.device)  # or torch's writer would open the node's first card
+        while (job := self._jobs.get()) is not None:
+            try:
+                if self.error is None:
+                    job()
+            except BaseException as error:
+                self.error = error
+            finally:
+                job = None
+                self._jobs.task_done()
+        self._jobs.task_done()

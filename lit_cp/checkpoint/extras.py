@@ -1,0 +1,57 @@
+"""Sharded tensors that a callback or a hook has put in a checkpoint, such as an average of the weights.
+
+They are taken out, stored as the weights are, and on loading sharded as the parameter that each resembles.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lit_cp.checkpoint.settings import uncompiled_name
+
+KEY = "extras"  # among the shards, where each is under its number; and in lit_cp's facts, as a list of (path, likeness)
+Path = tuple[Any, ...]
+
+
+def find(value: Any, path: Path = ()) -> Iterator[tuple[Path, DTensor]]:
+    if isinstance(value, DTensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if not isinstance(item, int | float | str):
+                yield from find(item, (*path, key))
+
+
+def at(value: Any, path: Path) -> Any:
+    return at(value[path[0]], path[1:]) if path else value
+
+
+def replaced(value: Any, new: Mapping[Path, Any]) -> Any:
+    """`value` with other items at these paths. It is not changed, since a callback may have lent its own dict."""
+    if () in new:
+        return new[()]
+    below: dict[Any, dict[Path, Any]] = {}
+    for (key, *rest), item in new.items():
+        below.setdefault(key, {})[tuple(rest)] = item
+    result = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for key, items in below.items():
+        result[key] = replaced(value[key], items)
+    return getattr(value, "_make", tuple)(result) if isinstance(value, tuple) else result
+
+
+def parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    return {uncompiled_name(name): p for name, p in module.named_parameters(remove_duplicate=False)}
+
+
+def likeness(path: Path, x: DTensor, parameters: Mapping[str, Tensor]) -> str | None:
+    """The name of a parameter that is sharded as `x` is: if it can be, the one that `x` is named after."""
+    key = uncompiled_name(str(path[-1]))
+    alike = [
+        name
+        for name, p in parameters.items()
+        if isinstance(p, DTensor) and (p.shape, p.placements, p.device_mesh) == (x.shape, x.placements, x.device_mesh)
+    ]
+    return next((name for name in alike if name.endswith(key) or key.endswith(name)), alike[0] if alike else None)

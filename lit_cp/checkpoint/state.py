@@ -1,0 +1,218 @@
+"""Move weights and optimizer state between a sharded module and a checkpoint, on any mesh.
+
+torch's own optimizer helpers take a step on zero gradients to create missing state, which changes Adam's later
+updates. Here exactly the state that exists is saved, and exactly that is restored.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lit_cp.checkpoint import extras, writing
+from lit_cp.checkpoint.location import Location
+from lit_cp.checkpoint.manifest import FORMAT, Checkpoint, CheckpointError
+from lit_cp.checkpoint.settings import describe_models, uncompiled_name
+from lit_cp.checkpoint.streams import Files
+from lit_cp.compat.torch_compat import set_element, tree_map_only
+from lit_cp.distributed.groups import host_group
+from lit_cp.distributed.rank_sync import agree, failing_together
+from lit_cp.parallel.full_tensors import shard_like, whole, whole_on_first_rank
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.strategy.gradients import require_finite
+
+
+def optimizer_state(module: nn.Module, optimizer: Optimizer, sharded: bool) -> dict[str, Any]:
+    """Keyed by parameter name for a sharded checkpoint; otherwise whole, as `optimizer.state_dict()` on one device."""
+    state = optimizer.state_dict()
+    if not sharded:
+        return tree_map_only(DTensor, _whole_on_first_rank, state)
+    names = list(_parameters(module, optimizer))
+    return {
+        "state": {names[index]: values for index, values in state["state"].items()},
+        "param_groups": [group | {"params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
+    }
+
+
+def save(
+    path: Location,
+    module: nn.Module,
+    mesh: Mesh,
+    weights: dict[str, Any],
+    optimizers: dict[str, Any],
+    rest: dict[str, Any],
+    sharded: bool,
+    settings: dict[str, Any] | None = None,
+    write: Callable[..., None] | None = None,
+) -> None:
+    """`weights` and `optimizers` map a key to a state dict. All in `rest` but sharded tensors is taken from rank 0.
+
+    `write` stands for `writing.write`, without its group.
+    """
+    found, parameters = dict(extras.find(rest)), extras.parameters_of(module)
+    facts = {"the operation": "saving a checkpoint", "the sharded tensors in it": tuple(found)}
+    agree(mesh.world, facts, "Put a sharded tensor in the checkpoint on every rank, or on none.")
+    require_finite(module.parameters(), mesh, "A weight", f"{path} was not written")
+    ours = {
+        "format": FORMAT,
+        "models": describe_models(module),
+        "settings": settings or {},
+        "weights": list(weights),
+        "param_groups": {key: state["param_groups"] for key, state in optimizers.items()},
+        extras.KEY: [(place, extras.likeness(place, x, parameters)) for place, x in found.items()],
+    }
+    rest = rest | {"lit_cp": ours}
+    resumable = bool(optimizers) or "optimizer_states" in rest
+    shards = None
+    if sharded:
+        shards = weights | {key: {"state": state["state"]} for key, state in optimizers.items()}
+        shards |= {extras.KEY: {str(index): x for index, x in enumerate(found.values())}} if found else {}
+        rest = extras.replaced(rest, dict.fromkeys(found))
+    else:
+        rest |= weights | optimizers
+        rest = extras.replaced(rest, whole_on_first_rank(dict(extras.find(rest))))
+    if write is None:
+        writing.write(path, mesh.world, shards, rest, resumable)
+    else:
+        write(path, shards, rest, resumable)
+
+
+def unpickle(checkpoint: Checkpoint, mesh: Mesh, weights_only: bool | None) -> dict[str, Any]:
+    """All but the shards. This can run code, so it must come from a trusted source."""
+    meta = checkpoint.meta
+    with failing_together(mesh.world, "opening a checkpoint"), meta.open() as stream:
+        return torch.load(
+            meta.url if meta.is_local else stream, "cpu", weights_only=bool(weights_only), mmap=meta.is_local
+        )
+
+
+def load(
+    checkpoint: Checkpoint,
+    rest: dict[str, Any],
+    mesh: Mesh,
+    weights_key: str,
+    module: nn.Module,
+    optimizers: Mapping[str, Optimizer],
+    strict: bool,
+) -> None:
+    """Fills `module` and `optimizers`, and takes their entries out of `rest`, which is from `unpickle`."""
+    parameters, listed = extras.parameters_of(module), rest.get("lit_cp", {}).get(extras.KEY, ())
+    likenesses = {path: parameters.get(name) for path, name in listed}
+    if checkpoint.sharded:
+        states = _load_shards(checkpoint, mesh, weights_key, module, optimizers, strict, rest, likenesses)
+    else:
+        shapes = {name: getattr(value, "shape", None) for name, value in rest[weights_key].items()}
+        _require_same_model(checkpoint, shapes, get_model_state_dict(module), strict)
+        # Each rank cuts its own shards as they load; torch's own way fails where weights and buffers are apart.
+        set_model_state_dict(module, rest.pop(weights_key), options=StateDictOptions(strict=strict))
+        shards = {path: _sharded(extras.at(rest, path), like) for path, like in likenesses.items()}
+        rest.update(extras.replaced(rest, shards))
+        states = rest | {f"optimizer_{index}": state for index, state in enumerate(rest.get("optimizer_states", ()))}
+    for key, optimizer in optimizers.items():
+        if key not in states:
+            raise CheckpointError(f"{checkpoint.path} holds no state for {key}, so training cannot resume from it.")
+        _restore_optimizer(optimizer, _parameters(module, optimizer), states[key])
+        rest.pop(key, None)
+
+
+def _load_shards(
+    checkpoint: Checkpoint,
+    mesh: Mesh,
+    weights_key: str,
+    module: nn.Module,
+    optimizers: Mapping[str, Optimizer],
+    strict: bool,
+    rest: dict[str, Any],
+    likenesses: Mapping[extras.Path, Tensor | None],
+) -> dict[str, Any]:
+    groups, reader = rest.get("lit_cp", {}).get("param_groups", {}), Files(checkpoint.contents).reader()
+    with failing_together(mesh.world, "making room for a checkpoint"):
+        index = reader.read_metadata()
+        state: dict[str, Any] = {weights_key: get_model_state_dict(module)}
+        shapes = {
+            names[1]: getattr(index.state_dict_metadata[flat_name], "size", None)
+            for flat_name, names in index.planner_data.items()
+            if names[0] == weights_key
+        }
+        _require_same_model(checkpoint, shapes, state[weights_key], strict)
+        state |= {key: _room(index, key, _parameters(module, optimizers[key])) for key in optimizers if key in groups}
+        state[extras.KEY] = {
+            str(number): _empty(index.state_dict_metadata[f"{extras.KEY}.{number}"], like)
+            for number, like in enumerate(likenesses.values())
+        }
+        if not likenesses:
+            del state[extras.KEY]
+    try:
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=not strict)
+        dcp.load(state, storage_reader=reader, planner=planner, process_group=host_group(mesh.world))
+    except dcp.CheckpointException as error:
+        raise CheckpointError(f"Could not load {checkpoint.path}: {next(iter(error.failures.values()))[0]}") from error
+    set_model_state_dict(module, state.pop(weights_key), options=StateDictOptions(strict=strict))
+    rest.update(extras.replaced(rest, dict(zip(likenesses, state.pop(extras.KEY, {}).values()))))
+    return {key: {"state": found.get("state", {}), "param_groups": groups[key]} for key, found in state.items()}
+
+
+def _require_same_model(
+    checkpoint: Checkpoint, shapes: Mapping[str, torch.Size | None], weights: Mapping[str, Any], strict: bool
+) -> None:
+    faults = [f"only one of the two has {name}" for name in sorted(shapes.keys() ^ weights.keys()) if strict]
+    for name, weight in weights.items():
+        if isinstance(weight, Tensor) and (shape := shapes.get(name)) is not None and shape != weight.shape:
+            faults.append(f"its {name} has shape {tuple(shape)}, not {tuple(weight.shape)}")
+    if faults:
+        raise CheckpointError(f"{checkpoint.path} is of another model: {'; '.join(faults[:3])}. Use a new run folder.")
+
+
+def _room(index: dcp.Metadata, key: str, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    """For an optimizer's stored state. An entry with the shape of its parameter is sharded alike."""
+    room: dict[str, Any] = {}
+    for flat_name, stored in index.state_dict_metadata.items():
+        top, *names = index.planner_data[flat_name]
+        if top != key or names[0] == "param_groups":
+            continue
+        set_element(room, tuple(names), _empty(stored, parameters.get(names[1])))
+    return room
+
+
+def _empty(stored: object, like: Tensor | None) -> Tensor | None:
+    if not isinstance(stored, dcp.TensorStorageMetadata):
+        return None
+    if like is not None and like.shape == stored.size and like.ndim > 0:
+        return torch.empty_like(like, dtype=stored.properties.dtype)
+    return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+
+def _sharded(value: Any, like: Tensor | None) -> Any:
+    return (
+        shard_like(value, like) if type(value) is Tensor and like is not None and value.shape == like.shape else value
+    )
+
+
+def _restore_optimizer(optimizer: Optimizer, parameters: dict[str, Any], saved: dict[str, Any]) -> None:
+    """`load_state_dict` pairs saved keys with parameters by position, whether they are names or numbers."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    if len(keys) != len(parameters) or (isinstance(keys[0], str) and keys != list(parameters)):
+        raise CheckpointError("The optimizer has other parameters, or another order of them, than the checkpoint's.")
+    for key, parameter in zip(keys, parameters.values()):
+        if key in saved["state"]:
+            saved["state"][key] = tree_map_only(Tensor, partial(_sharded, like=parameter), saved["state"][key])
+    optimizer.load_state_dict(saved)
+
+
+def _parameters(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """The optimizer's parameters, in its order, by their names in the checkpoint."""
+    names = {parameter: uncompiled_name(name) for name, parameter in module.named_parameters()}
+    ordered = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return {names.get(parameter, f"unnamed_{index}"): parameter for index, parameter in enumerate(ordered)}
+
+
+def _whole_on_first_rank(x: DTensor) -> Tensor | None:
+    gathered = whole(x)
+    return gathered.cpu() if dist.get_rank() == 0 else None

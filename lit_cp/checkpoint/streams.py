@@ -1,0 +1,88 @@
+"""torch's checkpoint writer and reader at any location, with checksums taken as the bytes go by."""
+
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from lit_cp.checkpoint.location import Location, PathOrUrl
+
+
+class Tally(io.RawIOBase):
+    """Passes writes on to `stream`, which it leaves open."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.size, self.checksum = stream, 0, 0
+        self.error: OSError | None = None  # torch's zip writer hides the system's error, such as a full disk
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        try:
+            self._stream.write(view)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+        self.size, self.checksum = self.size + view.nbytes, zlib.crc32(view, self.checksum)
+        return view.nbytes
+
+    def tell(self) -> int:
+        return self.size
+
+    def writable(self) -> bool:
+        return True
+
+
+class Files(FileSystem):
+    """The files of one folder, as torch asks for them. Only the last part of each path counts."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.written: dict[str, tuple[int, int]] = {}  # each file's size and checksum
+
+    def writer(self) -> FileSystemWriter:
+        writer = FileSystemWriter(self.folder.name, sync_files=False)
+        writer.fs = self
+        return writer
+
+    def reader(self) -> FileSystemReader:
+        reader = FileSystemReader(self.folder.name)
+        reader.fs = self
+        return reader
+
+    @contextmanager
+    def create_stream(self, path: PathOrUrl, mode: str) -> Iterator[Any]:
+        file = self._file(path)
+        if "w" not in mode:
+            with file.open(mode) as stream:
+                yield stream
+            return
+        with file.open(mode) as stream:
+            tally = Tally(stream)
+            try:
+                yield tally
+            finally:
+                if tally.error is not None:
+                    raise tally.error
+        file.flush()
+        self.written[file.name] = tally.size, tally.checksum
+
+    def rename(self, path: PathOrUrl, new_path: PathOrUrl) -> None:
+        self._file(path).move(self._file(new_path))
+        self.written[self._file(new_path).name] = self.written.pop(self._file(path).name)
+
+    def mkdir(self, path: PathOrUrl) -> None:
+        self.folder.make_folder()
+
+    def exists(self, path: PathOrUrl) -> bool:
+        return self._file(path).exists()
+
+    def rm_file(self, path: PathOrUrl) -> None:
+        self._file(path).delete()
+
+    def _file(self, path: PathOrUrl) -> Location:
+        return self.folder / os.path.basename(path)

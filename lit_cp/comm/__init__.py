@@ -1,1 +1,0 @@
-"""Collectives: one packed exchange, its differentiable forms, and the check that ranks agree."""

@@ -1,0 +1,134 @@
+"""Move rows between tensor ranks that each hold a share of the tokens, and regions in which all hold them all.
+
+On shares, tensor ranks are like context ranks: their gradients are averaged. In a region they count as one, so a
+gradient is multiplied by their number on its way from a region to the shares, and divided on its way back.
+"""
+
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_cp.distributed.collectives import all_reduce
+from lit_cp.distributed.groups import all_gather_single, reduce_scatter_single
+from lit_cp.distributed.tensor_collectives import cross
+
+_Move = Literal["own", "joined", "summed"]
+
+
+class RowGroup:
+    """Ranks that hold equal, consecutive shares of one dimension."""
+
+    _on_nccl = False  # for subclasses that have no process group
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.process_group, self.size, self.rank = group, group.size(), group.rank()
+        self._on_nccl = "cuda:nccl" in dist.get_backend_config(group)
+
+    def share(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's rows of what all hold alike."""
+        return _Rows.apply(x, None, self, dim, "own", "joined", 1 / self.size)
+
+    def share_of_sum(self, x: Tensor, dim: int) -> Tensor:
+        return _Rows.apply(x, None, self, dim, "summed", "joined", 1 / self.size)
+
+    def join(self, x: Tensor, dim: int) -> Tensor:
+        """All rows, for work that every rank does alike."""
+        return _Rows.apply(x, None, self, dim, "joined", "own", self.size)
+
+    def rejoin(self, x: Tensor, joined: Tensor, dim: int) -> Tensor:
+        """`joined` again, for work of which each rank does a part."""
+        return _Rows.apply(x, joined.detach(), self, dim, "joined", "summed", self.size)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """What all hold alike, for use on shares."""
+        return scale_gradient(cross("keep", x, self.process_group), 1 / self.size)
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of a value of each share."""
+        return all_reduce(x, self.process_group)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """`[rows, ...]` to `[ranks × rows, ...]`, outside autograd."""
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        all_gather_single(out, x, group=self.process_group)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """`[ranks × rows, ...]` to this rank's `[rows, ...]` of the sum over the ranks, outside autograd."""
+        if not (self._on_nccl and x.is_cuda):  # gloo's own is an all-reduce, which sends twice the bytes
+            return self.all_to_all(x).unflatten(0, (self.size, -1)).sum(0, dtype=x.dtype)
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        reduce_scatter_single(out, x, group=self.process_group)
+        return out
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Send each rank its share of the rows, outside autograd."""
+        out = torch.empty_like(x)
+        dist.all_to_all_single(out, x, group=self.process_group)
+        return out
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RowGroup":
+        return self
+
+
+def _moved(move: _Move, x: Tensor, group: RowGroup, dim: int) -> Tensor:
+    rows = x.movedim(dim, 0)
+    if move == "own":
+        count = len(rows) // group.size
+        return x.narrow(dim, group.rank * count, count).clone(memory_format=torch.contiguous_format)
+    collective = group.all_gather if move == "joined" else group.reduce_scatter
+    return collective(rows.contiguous()).movedim(0, dim).contiguous()
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, done: Tensor | None, group: RowGroup, dim: int, move: _Move, back: _Move, factor: float
+    ) -> Tensor:
+        ctx.group, ctx.dim, ctx.back, ctx.factor = group, dim, back, factor
+        return (_moved(move, x, group, dim) if done is None else done).detach()  # no view, so it can be written to
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.back == "joined":
+            return _moved(ctx.back, grad * ctx.factor, ctx.group, ctx.dim), *[None] * 6
+        return _moved(ctx.back, grad, ctx.group, ctx.dim).mul_(ctx.factor), *[None] * 6
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    return _Scaled.apply(x, factor) if x.requires_grad else x
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
+
+
+def trade(x: Tensor, sent: list[int], arriving: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send each rank in turn so many rows. Unlike `Route` it copies nothing, and compiles."""
+    return _Trade.apply(x, sent, arriving, group)
+
+
+def _traded(x: Tensor, sent: list[int], arriving: list[int], group: dist.ProcessGroup) -> Tensor:
+    out = x.new_empty(sum(arriving), *x.shape[1:])
+    dist.all_to_all_single(out, x.contiguous(), arriving, sent, group=group)
+    return out
+
+
+class _Trade(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], arriving: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.sent, ctx.arriving, ctx.group = sent, arriving, group
+        return _traded(x, sent, arriving, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _traded(grad, ctx.arriving, ctx.sent, ctx.group), None, None, None

@@ -1,0 +1,289 @@
+"""The boundary of a Hugging Face model: its backbone still takes and returns the whole batch, and runs on a shard.
+
+Inputs are split on the way in, and outputs are gathered when they are read. That alone makes any head exact.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from lit_cp.compat.torch_compat import child_table, tree_leaves
+from lit_cp.compat.transformers_compat import attention_of, set_attention
+from lit_cp.context.attention import attention
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.kernels.rows import download
+from lit_cp.models.hf import inputs as model_inputs
+from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, use_attention
+from lit_cp.models.hf.aux_loss import LocalLogits
+from lit_cp.models.hf.describe import towers_in
+from lit_cp.models.hf.errors import CacheError, UnshardableCallError, UnsupportedModelError
+from lit_cp.models.hf.masks import Rule
+from lit_cp.models.hf.packing import READ, Packing
+from lit_cp.models.hf.passes import Passes
+from lit_cp.models.hf.vision_encoder import METHODS, Towers
+from lit_cp.parallel.auto_checkpointing import SharedRoom
+from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import by_name, holding, wrap_forward
+from lit_cp.parallel.outputs import ShardedOutput
+from lit_cp.parallel.tiling import current_autocast
+
+
+@dataclass
+class Crossing:
+    """What a head's forward and the backbone that it calls tell each other."""
+
+    tile: ModelOutput | None = None  # if set, the backbone returns this and computes nothing
+    whole: bool = False  # the head is to be given every token
+    sums_routers: bool = False  # its auxiliary loss takes this rank's router logits
+    given: Mapping[str, Any] = field(default_factory=dict)  # the head's own inputs
+    labels: Sequence[Tensor] = ()  # for the backbone to read together with its inputs, before it runs
+    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # what it has read
+    packing: Packing = field(init=False)
+    local: ModelOutput = field(init=False)  # the backbone's output for this rank's tokens
+    lazy: dict[str, Callable[[], Any]] = field(init=False)
+
+
+# The model's own forward stands between the two, and passes no argument of ours on.
+CROSSING: ContextVar[Crossing | None] = ContextVar("lit_cp_crossing", default=None)
+
+
+class Boundary:
+    """Installs the wrapper on the model's backbones.
+
+    The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
+    `run_backbone` calls a function under this shard's own random stream.
+    `passes` compares each forward pass with the peers', and tells `room` what they have said of their memory.
+    `with_data_ranks` gives the value of each data rank that runs the model in step with this one.
+    `shares` are the tensor ranks, if they share the tokens.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        group: ContextParallelGroup,
+        gate: Gate,
+        run_backbone: Callable[..., Any] = lambda fn, **inputs: fn(**inputs),
+        passes: Passes | None = None,
+        room: SharedRoom | None = None,
+        attend: Callable[..., Tensor] = attention,
+        with_data_ranks: Callable[[Any], list[Any]] = lambda value: [value],
+        warn: Callable[[str], None] = lambda message: None,
+        shares: RowGroup | None = None,
+    ) -> None:
+        if not anatomy.boundary:
+            raise UnsupportedModelError("it has no backbone apart from its head")
+        self.model: PreTrainedModel = anatomy.model
+        self.group, self.gate, self._anatomy = group, gate, anatomy
+        self._run_backbone, self._attend = run_backbone, attend
+        self._passes, self._room = passes or Passes(gate, peers=1), room
+        self._with_data_ranks, self._shares = with_data_ranks, shares
+        self._flash_rules = "flash" in str(attention_of(self.model.config))
+        self._numbering = model_inputs.numbering_of(self.model)
+        in_blocks = {part for block in anatomy.blocks for part in block.module.modules()}
+        self.outside_blocks = [part for part in self.model.modules() if part not in in_blocks]
+        # The user's own FSDP units outside the layers must see real outputs, and be called once.
+        self.is_lazy = not any(isinstance(part, FSDPModule) for part in self.outside_blocks)
+        self.is_sharded = True  # but not during a call that runs whole on every rank
+        self._own_attention = use_attention(self.model, IMPLEMENTATION, apart=towers_in(self.model))
+
+        owners = [part for part in (self.model, *anatomy.boundary[:-1]) if any(hasattr(part, name) for name in METHODS)]
+        self._towers = Towers(owners[-1], group, run_backbone, with_data_ranks, warn) if owners else None
+        for backbone in anatomy.boundary:
+            wrap_forward(backbone, torch.compiler.disable(partial(self._backbone, backbone, backbone in owners)))
+        if self._towers is not None:
+            self._towers.watch(lambda: self.is_sharded)
+
+    @property
+    def starts_with_pass(self) -> bool:
+        """Whether a call of the model, or of a backbone, reaches `Gate.before_pass` ahead of any collective."""
+        inside = set(self._anatomy.boundary[0].modules())
+        is_plain = self._towers is None and not self._anatomy.tower and self.is_lazy
+        return is_plain and all(block.module in inside for block in self._anatomy.blocks)
+
+    def allow_whole_calls(self) -> None:
+        """Goes around all other wrappers of the model."""
+        for module in {self.model: None, self._anatomy.boundary[0]: None}:
+            wrap_forward(module, torch.compiler.disable(self._whole_if_need_be))
+        if self.model.can_generate() and hasattr(self.model, "generate"):
+            self.model.generate = wraps(self.model.generate)(partial(self._generate, self.model.generate))
+
+    def _whole_if_need_be(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Decoding with a cache runs whole on every rank. So does a call that cannot be sharded and trains nothing."""
+        try:
+            return forward(*args, **kwargs)
+        except UnshardableCallError as error:
+            decodes = isinstance(error, CacheError) and not torch.is_grad_enabled()
+            tensors = [*self.model.parameters(), *tree_leaves((args, kwargs))]
+            if CROSSING.get() is not None or not (decodes or not any(getattr(x, "requires_grad", 0) for x in tensors)):
+                raise
+        with self._whole():
+            return forward(*args, **kwargs)
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP gathers the weights for each token, so a data rank that has finished goes on until all have."""
+        kwargs.setdefault("synced_gpus", len(self._with_data_ranks(None)) > 1)
+        settings = kwargs.get("generation_config") or self.model.generation_config
+        if kwargs.get("use_cache", settings.use_cache) is False:
+            return generate(*args, **kwargs)
+        with self._whole():
+            return generate(*args, **kwargs)
+
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        self.gate.announce_now()
+        before, self.is_sharded = self.is_sharded, False
+        for config, implementation in self._own_attention:
+            set_attention(config, implementation or "eager")
+        try:
+            yield
+        finally:
+            self.is_sharded = before
+            for config, _ in self._own_attention if before else ():
+                set_attention(config, IMPLEMENTATION)
+
+    def _backbone(
+        self, module: nn.Module, merges: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        head = CROSSING.get()
+        if head is not None and head.tile is not None:
+            return head.tile
+        if RUNNING.get() is not None or not self.is_sharded:  # one backbone inside another
+            return forward(*args, **kwargs)
+        inputs = by_name(forward, args, kwargs)
+        wants_dict = self.wants_dict(inputs)
+        model_inputs.refuse_unshardable(inputs, self.model.config)
+        if self._towers is not None and not (merges and model_inputs.goes_beyond_text(inputs)):
+            self._towers.catch_up()
+        if merges and self._towers is not None and (self._towers.ties or model_inputs.goes_beyond_text(inputs)):
+            output = self._around_decoder(forward, inputs, head)
+        else:
+            output = self._on_shard(module, forward, inputs, head)
+        return output if wants_dict else output.to_tuple()
+
+    def _around_decoder(self, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+        output = forward(**inputs | {"use_cache": False, "return_dict": True})
+        if head is not None:
+            hidden = head.local.last_hidden_state
+            if not head.whole and not output.last_hidden_state.is_set_to(hidden[:, :1]):
+                raise UnsupportedModelError("it changes its decoder's output before the head, on the whole batch")
+            head.local = type(output)(last_hidden_state=hidden)
+        return output
+
+    def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+        if head is not None and self._anatomy.is_hybrid:
+            inputs = model_inputs.with_documents(inputs, head.given)
+        rules = model_inputs.take_rules(inputs)
+        readable = self._read(inputs, head)
+        device = next(x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None).device
+        config, causal = self.model.config.get_text_config(), self._anatomy.causal
+        try:
+            packing = Packing(
+                readable, device, config, self.group, self._flash_rules, self._numbering, causal, self._shares
+            )
+        except Exception:
+            self._passes.compare_inputs(readable)
+            raise
+        with self._passes.running(self._anatomy, readable, packing, self._room):
+            local = self._run(module, forward, inputs, packing, rules)
+        return self._outputs(module, local, packing, head)
+
+    @staticmethod
+    def _read(inputs: dict[str, Any], head: Crossing | None) -> dict[str, Any]:
+        """The inputs, with those that the host needs copied to it, in one transfer with the head's labels.
+
+        The batch was on the host a moment ago, but the step may have changed it since, in ways that leave no trace.
+        """
+        wanted = {name: x for name in READ if isinstance(x := inputs.get(name), Tensor) and x.ndim <= 3}
+        tensors = [*wanted.values(), *(() if head is None else head.labels)]
+        on_host = dict(zip(tensors, download(tensors)))
+        if head is not None:
+            head.on_host = on_host
+        return inputs | {name: on_host[x] for name, x in wanted.items()}
+
+    def _run(
+        self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], packing: Packing, rules: object
+    ) -> ModelOutput:
+        """The backbone's output for this rank's tokens."""
+        local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
+        if self._towers is not None and self._towers.ties and "inputs_embeds" in local_inputs:
+            embeddings = local_inputs["inputs_embeds"]
+            local_inputs["inputs_embeds"] = embeddings + torch.stack(self._towers.ties).sum().to(embeddings.dtype)
+        running = Running(packing, self._attend, rules if isinstance(rules, Rule) else None)
+        if isinstance(rules, Mapping):
+            local_inputs["attention_mask"] = {name: rule and ShardedMask(running, rule) for name, rule in rules.items()}
+        if self._anatomy.is_hybrid:
+            model_inputs.refuse_holes(packing)
+            local_inputs[PACKING] = packing
+
+        pooler = child_table(module).get("pooler")  # it reads each row's first token, so it waits for the gather
+        with ExitStack() as stack:
+            stack.enter_context(model_inputs.hooks_on_whole_rows(self.model, inputs.get("input_ids"), packing))
+            stack.enter_context(holding(RUNNING, running))
+            if pooler is not None:
+                module.pooler = None
+                stack.callback(setattr, module, "pooler", pooler)
+            return self._run_backbone(forward, **local_inputs)
+
+    def _outputs(self, module: Any, local: ModelOutput, packing: Packing, head: Crossing | None) -> Any:
+        """The whole batch's output, which is gathered when it is read."""
+        lazy: dict[str, Callable[[], Any]] = {
+            name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()
+        }
+        if child_table(module).get("pooler") is not None:
+            lazy["pooler_output"] = self.later(lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True)
+        if head is not None:
+            head.packing, head.local, head.lazy = packing, local, lazy
+        if head is not None and not head.whole:  # the head runs on one token, and only the rest of its output is used
+            routers = {name: lazy[name] for name in local if name == "router_logits"}
+            if routers and head.sums_routers and local.router_logits:
+                routers["router_logits"] = partial(LocalLogits, local.router_logits, packing)
+            return ShardedOutput(type(local), {"last_hidden_state": local.last_hidden_state[:, :1].detach()}, routers)
+        output = ShardedOutput(type(local), {}, lazy)
+        return output if self.is_lazy else output.gathered()
+
+    def later(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
+        """`fn`, as it would run now: with the present autocast and gradient modes, and the root's parameters."""
+        autocast = current_autocast(next(self.model.parameters()).device.type)
+        with_grad, updates = torch.is_grad_enabled(), self.gate.updates
+
+        def run(*args: Any) -> Any:
+            if uses_weights and self.gate.updates != updates:
+                raise RuntimeError("Logits and pooled outputs are computed when they are read, and the weights have "
+                                   "changed since this forward pass. Read them before the optimizer step.")  # fmt: skip
+            with autocast(), torch.set_grad_enabled(with_grad):
+                return self.gate(fn, *args)
+
+        return torch.compiler.disable(run)
+
+    def wants_dict(self, inputs: dict[str, Any]) -> bool:
+        given = inputs.pop("return_dict", None)
+        return self.model.config.return_dict if given is None else given
+
+
+def _pooled(backbone: Any, hidden: Tensor) -> Tensor:
+    if isinstance(backbone.pooler, nn.Linear):  # ALBERT's
+        return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
+    return backbone.pooler(hidden)
+
+
+def _gathered(packing: Packing, name: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(None if part is None else _gathered(packing, name, part) for part in value)
+    tokens = packing.rows
+    if name in ("last_hidden_state", "hidden_states", "router_logits") and isinstance(value, Tensor):
+        if value.ndim >= 3 and value.shape[:2] == (1, tokens):
+            return packing.gather(value[0])
+        if value.ndim == 2 and len(value) == tokens:
+            return packing.gather(value).flatten(0, 1)
+    raise UnsupportedModelError(f"its output {name} does not hold one entry a token, and so cannot be gathered")

@@ -1,0 +1,140 @@
+"""The functions through which transformers' hybrids convolve and scan, replaced by ones that follow the layout.
+
+Each modeling file has copies of its own, under the same names. Outside a sharded model the original is called.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_cp.compat.torch_compat import tree_leaves
+from lit_cp.compat.transformers_compat import calls_kernel_on_any_device, reference_of
+from lit_cp.context.halo import halo
+from lit_cp.context.scans import delta_scan, mamba2_scan
+from lit_cp.models.hf.errors import UnsupportedModelError
+from lit_cp.models.hf.packing import Packing
+from lit_cp.models.hf.scan_kernels import Delta, Kernels, Mamba2
+
+
+@dataclass
+class Mixing:
+    """One run of a layer."""
+
+    packing: Packing
+    kernels: Kernels
+    passed: set[str] = field(default_factory=set)  # the kinds of seam that it has gone through
+
+
+# The model's code stands between a layer and its seams. Each run of a layer sets it anew, so backward finds it too.
+MIXING: ContextVar[Mixing | None] = ContextVar("lit_cp_mixing", default=None)
+
+
+def _convolution(
+    function: Callable[..., Tensor], mixing: Mixing, x: Tensor, weight: Tensor, bias: Tensor | None = None,
+    activation: str | None = None, dilation: int = 1, **others: Any,
+) -> Tensor:  # fmt: skip
+    """Takes and returns `[1, channels, tokens]`."""
+    options: dict[str, Any] = {"activation": activation} | ({"dilation": dilation} if dilation != 1 else {})
+    function = reference_of(function) if x.is_cpu else function
+
+    def convolve(rows: Tensor) -> Tensor:
+        return function(rows.mT, weight, bias, **options).mT
+
+    packing, reach = mixing.packing, (weight.shape[-1] - 1) * dilation
+    return packing.with_fillers(halo(convolve, packing.without_fillers(x.mT), packing.layout, reach)).mT
+
+
+def _delta(
+    function: Callable[..., Any], mixing: Mixing, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False, **others: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    _refuse(others, "initial_state", "scale", "A_log", "dt_bias")
+    packing, kernel = mixing.packing, mixing.kernels.scan(Delta(function, use_qk_l2norm_in_kernel))
+    q, k, v, g, beta = map(packing.without_fillers, (q, k, v, g, beta))
+    return packing.with_fillers(delta_scan(kernel, q, k, v, g, beta, packing.layout)), None
+
+
+def _mamba2(
+    function: Callable[..., Any], mixing: Mixing, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
+    chunk_size: int, D: Tensor | None = None, dt_bias: Tensor | None = None, dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")), return_final_states: bool = False, **others: Any,
+) -> Tensor | tuple[Tensor, None]:  # fmt: skip
+    _refuse(others, "initial_states", "z")
+    options = {"D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
+    packing, kernel = mixing.packing, mixing.kernels.scan(Mamba2(function, A, chunk_size, options))
+    x, dt, B, C = map(packing.without_fillers, (x, dt, B, C))
+    step = dt.float() if dt_bias is None else dt.float() + dt_bias
+    step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
+    out = packing.with_fillers(mamba2_scan(kernel, x, step, A, B, C, dt, packing.layout))
+    return (out, None) if return_final_states else out
+
+
+def _declined(function: object, mixing: Mixing, *args: Any, **kwargs: Any) -> None:
+    """A kernel that fuses the convolution with the scan would slip past both. On None the layer goes on unfused."""
+
+
+def _refuse(given: dict[str, Any], *names: str) -> None:
+    if found := [name for name in names if given.get(name) is not None]:
+        raise UnsupportedModelError(f"its scan takes {', '.join(found)}, which lit_cp cannot apply")
+
+
+_SEAMS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "causal_conv1d_fn": ("convolution", _convolution),
+    "torch_chunk_gated_delta_rule": ("scan", _delta),
+    "chunk_kimi_delta_attention": ("scan", _delta),
+    "mamba2_chunk_scan": ("scan", _mamba2),
+    "mamba2_split_conv1d_scan_combined": ("fused", _declined),
+}
+
+
+def seams_of(module: nn.Module) -> set[str]:
+    """The kinds of seam that the module's code can reach."""
+    return {kind for name, (kind, _) in _SEAMS.items() if name in _namespace(module)}
+
+
+def keep_cpu_tensors_from_kernels(module: nn.Module) -> None:
+    """Make the functions of the module's modeling file run their reference code when they are given CPU tensors.
+
+    The model check runs on the CPU. Without this, transformers 5.17 would hand its tensors to an installed
+    flash-linear-attention, mamba-ssm or causal-conv1d, which would fail, and the model would be refused.
+    """
+    names = _namespace(module)
+    names.update({name: _by_device(value) for name, value in names.items() if calls_kernel_on_any_device(value)})
+
+
+def _by_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    reference = reference_of(function)
+
+    @wraps(reference)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        first = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        return (reference if first.is_cpu else function)(*args, **kwargs)
+
+    return choose
+
+
+def install_seams(module: nn.Module) -> None:
+    keep_cpu_tensors_from_kernels(module)
+    names = _namespace(module)
+    for name in _SEAMS.keys() & names.keys():
+        if getattr(names[name], "func", None) is not _through:
+            names[name] = partial(_through, names[name], *_SEAMS[name])
+
+
+def _through(function: Callable[..., Any], kind: str, sharded: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (mixing := MIXING.get()) is None:
+        return function(*args, **kwargs)
+    mixing.passed.add(kind)
+    return torch.compiler.disable(sharded)(function, mixing, *args, **kwargs)
+
+
+def _namespace(module: nn.Module) -> dict[str, Any]:
+    return vars(sys.modules.get(inspect.unwrap(type(module).forward).__module__, nn))

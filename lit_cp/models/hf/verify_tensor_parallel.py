@@ -1,0 +1,101 @@
+"""Check a model's own tensor-parallel plan, one kind of region at a time, in one process.
+
+Forward: given one rank's columns, the row projection must receive that rank's part of its whole input. Backward:
+all else that feeds the sharded heads gets only part of its gradient on each rank, so the plan must say to sum it.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_cp.compat.transformers_compat import adapts_a_parameter
+from lit_cp.kernels.precision import full_precision
+from lit_cp.models.hf.describe import describe
+from lit_cp.models.hf.probe_model import quietly, stand_in
+from lit_cp.models.hf.verify import TOLERANCE, brief, probe_batch, relative_error
+from lit_cp.parallel.modules import likeness
+from lit_cp.parallel.tensor_parallel import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, local_columns, obstacle
+
+
+@full_precision()
+def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
+    """For each kind of region, why it cannot be sharded over `ranks`, or None if it can."""
+    with quietly(), torch.enable_grad():
+        copy = stand_in(model)
+        faults: dict[str, str | None] = {}
+        # Layers of one kind may still differ, as when only some have attention sinks or a sparse activation.
+        for region in {(region.kind, likeness(region.module)): region for region in describe(copy).regions}.values():
+            faults[region.kind] = faults.get(region.kind) or obstacle(region, ranks) or _fault(copy, region, ranks)
+        for region in describe(model).regions:  # the stand-in has no such adapters
+            if adapted := [name for name in region.styles if adapts_a_parameter(region.child(name))]:
+                faults[region.kind] = f"LoRA is on the weight of {adapted[0]}; list it in target_modules instead"
+        return faults
+
+
+def _fault(model: Any, region: Region, ranks: int) -> str | None:
+    columns = {
+        region.child(name): region.fused_widths(name) or (region.child(name).out_features,)
+        for name, style in region.styles.items()
+        if style == "colwise" or region.fused_widths(name)
+    }
+    rows = [region.child(name) for name, style in region.styles.items() if style == "rowwise"]
+    summed = [region.child(name) for name, style in region.styles.items() if style == SUMMED_PARAMETERS]
+    keys = [region.child(name) for name, style in region.styles.items() if style == SUMMED_ROPE_KEY]
+    if not columns and not rows and not summed:
+        return None  # every output is gathered again at once
+    if not columns or not rows:
+        return "its plan does not pair column with row projections"
+
+    whole_inputs: dict[Any, Tensor] = {}
+    boundary: set[Any] = set()
+    _run(
+        model,
+        before={row: lambda module, args: whole_inputs.__setitem__(module, args[0]) for row in rows},
+        after={source: lambda module, args, out: boundary.add(out.grad_fn) for source in (*columns, *keys)},
+    )
+    if len(whole_inputs) < len(rows):
+        return "the probe's text does not reach it"
+    if _leaves(list(whole_inputs.values()), boundary) - {p for module in summed for p in module.parameters()}:
+        return "its plan leaves out a tensor that the sharded heads use, whose gradient would be wrong"
+
+    errors = []
+
+    def keep_last_ranks_columns(module: Any, args: Any, out: Tensor) -> Tensor:
+        return torch.cat([out[..., part] for part in local_columns(columns[module], ranks - 1, ranks)], -1)
+
+    def compare_and_restore(module: Any, args: tuple[Tensor]) -> Tensor:
+        errors.append(relative_error(args[0].detach(), whole_inputs[module].detach().chunk(ranks, -1)[-1]))
+        return whole_inputs[module]
+
+    try:
+        _run(
+            model,
+            before=dict.fromkeys(rows, compare_and_restore),
+            after=dict.fromkeys(columns, keep_last_ranks_columns),
+        )
+    except Exception as error:
+        return f"its forward fails on a share of the heads ({brief(error)})"
+    return None if all(error <= TOLERANCE for error in errors) else "its heads depend on each other"
+
+
+def _run(model: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+    with ExitStack() as hooks:
+        for module, hook in before.items():
+            hooks.enter_context(module.register_forward_pre_hook(hook))
+        for module, hook in after.items():
+            hooks.enter_context(module.register_forward_hook(hook))
+        batch = probe_batch(model)
+        (model if "labels" in batch else model.base_model)(**batch)
+
+
+def _leaves(tensors: list[Tensor], boundary: set[Any]) -> set[Tensor]:
+    """The parameters that `tensors` depend on by a path that avoids the boundary."""
+    seen, pending = set(boundary), [x.grad_fn for x in tensors]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -1,0 +1,173 @@
+"""Share a vision tower's images and frames among the context ranks, and keep data ranks that have none in step."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lit_cp.compat.torch_compat import tree_leaves, tree_map_only
+from lit_cp.context.group import ContextParallelGroup
+from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.models.hf.packing import CONSUMED
+from lit_cp.parallel.modules import by_name, wrap_forward
+
+METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+# Those whose towers are known to treat each image and each frame alone.
+SHARED_TYPES = {"gemma3", "gemma4", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"}
+SHARED_TYPES |= {"qwen3_vl", "qwen3_vl_moe"}
+_PER_ITEM = {"image_sizes", "image_position_ids", "video_position_ids"}
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Items:
+    """One call's images or frames."""
+
+    inputs: Inputs
+    pixels: str  # the input that holds them
+    rows: list[int]  # of that input, for each item
+    costs: list[int]
+    listed: dict[str, Tensor]  # the inputs that have one entry an item
+    groups: list[int]  # how many items make each image or video
+
+    @staticmethod
+    def of(inputs: Inputs) -> "Items | None":
+        """None if there is an input that cannot be dealt out."""
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and name not in CONSUMED}
+        if (pixels := next((name for name in tensors if name.startswith("pixel_values")), None)) is None:
+            return None
+        count = len(tensors.pop(pixels))
+        if grid := next((name for name in tensors if name.endswith("grid_thw")), None):  # patches, in one row
+            videos = tensors.pop(grid)
+            frames = videos.repeat_interleave(videos[:, 0], 0)
+            frames[:, 0] = 1
+            patches = frames.prod(1).tolist()
+            return None if tensors else Items(inputs, pixels, patches, patches, {grid: frames}, videos[:, 0].tolist())
+        groups = [1] * count
+        if (frames_of := tensors.get("num_frames_per_video")) is not None:
+            groups, tensors["num_frames_per_video"] = frames_of.tolist(), frames_of.new_ones(count)
+        if isinstance(sizes := inputs.get("image_sizes"), Sequence):
+            tensors["image_sizes"] = torch.tensor(sizes)
+        if tensors.keys() - _PER_ITEM - {"num_frames_per_video"} or any(len(x) != count for x in tensors.values()):
+            return None
+        costs = tensors["image_sizes"].prod(1).tolist() if "image_sizes" in tensors else [1] * count
+        return Items(inputs, pixels, [1] * count, costs, tensors, groups)
+
+    def share(self, rank: int, ranks: int) -> range:
+        """Consecutive items, so that the ranks' results join in order."""
+        total = sum(self.costs)
+        middles = (before + after for before, after in pairwise(accumulate(self.costs, initial=0)))  # doubled
+        owners = [middle * ranks // (2 * total) for middle in middles]
+        return range(sum(owner < rank for owner in owners), sum(owner <= rank for owner in owners))
+
+    def inputs_of(self, items: range) -> Inputs:
+        """Given none, the cheapest one's: FSDP needs every rank to run the tower."""
+        cheapest = self.costs.index(min(self.costs))
+        start, stop = (items.start, items.stop) if items else (cheapest, cheapest + 1)
+        pixels = self.inputs[self.pixels][sum(self.rows[:start]) : sum(self.rows[:stop])]
+        return self.inputs | {name: x[start:stop] for name, x in self.listed.items()} | {self.pixels: pixels}
+
+
+class Towers:
+    """Takes over the calls that `owner`'s forward makes for features. One that the user makes runs as it is.
+
+    `run_own` calls a function under this shard's random stream. `with_data_ranks` gives each data rank's value.
+    """
+
+    def __init__(
+        self,
+        owner: PreTrainedModel,
+        group: ContextParallelGroup,
+        run_own: Callable[..., Any],
+        with_data_ranks: Callable[[Any], list[Any]],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._owner, self._group, self._can_share = owner, group, owner.config.model_type in SHARED_TYPES
+        self._run_own, self._with_data_ranks, self._warn = run_own, with_data_ranks, warn
+        self._methods = {name: getattr(owner, name) for name in METHODS if hasattr(owner, name)}
+        self._in_forward = self._in_step = False
+        self.ties: list[Tensor] = []  # zeros that depend on the tower, from the calls made for other ranks' sake
+        for name in self._methods:
+            features = partial(self._features, name)
+            features.__signature__ = inspect.signature(self._methods[name])  # type: ignore[attr-defined]
+            setattr(owner, name, features)
+
+    def watch(self, is_sharded: Callable[[], bool]) -> None:
+        def during(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._in_forward, self._in_step = is_sharded(), False
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._in_forward, self.ties = False, []
+
+        wrap_forward(self._owner, during)
+
+    def catch_up(self) -> None:
+        """This rank needs no more features in this pass. Make the calls that other data ranks still do."""
+        if self._in_forward and not self._in_step:
+            self._wait_for_turn(None, None)
+            self._in_step = True
+
+    def _features(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        method = self._methods[name]
+        if not self._in_forward:
+            return method(*args, **kwargs)
+        inputs = by_name(method, args, kwargs)
+        items = Items.of(inputs) if self._can_share else None
+        self._wait_for_turn(name, inputs if items is None else items.inputs_of(range(0)))
+        if items is None and self._group.size > 1:
+            warn, self._warn = self._warn, lambda message: None
+            warn(
+                f"Every context rank runs {type(self._owner).__name__}.{name} on the whole batch, since lit_cp does "
+                "not know how to deal its inputs out. That is exact, and the text decoder is still sharded."
+            )
+        if items is None or self._group.size == 1:
+            return self._call(name, **inputs)
+        mine = items.share(self._group.rank, self._group.size)
+        own = self._run_own(partial(self._call, name), **items.inputs_of(mine))
+        gather = partial(self._gathered, bool(mine), items.groups)
+        features = type(own)()  # filled afterwards: Gemma 4's class in transformers 5.17 declares no pooler_output
+        features["pooler_output"] = gather(own.pooler_output)
+        if own.get("deepstack_features") is not None:
+            features["deepstack_features"] = [gather(level) for level in own.deepstack_features]
+        return features
+
+    def _call(self, name: str, /, **inputs: Any) -> Any:
+        self._in_forward = False  # one of these methods may call another
+        try:
+            return self._methods[name](**inputs)
+        finally:
+            self._in_forward = True
+
+    def _gathered(self, is_real: bool, groups: list[int], value: Tensor | Sequence[Tensor]) -> Any:
+        """`value` is one tensor for all of this rank's items, or a tensor for each."""
+        parts = [value] if isinstance(value, Tensor) else list(value)
+        flat = torch.cat(parts) if is_real else parts[0][:0]
+        sizes = gather_objects([len(part) for part in parts if is_real], self._group.process_group)
+        (arrived,) = self._group.route([[flat]] * self._group.size, [[(sum(own), *flat.shape[1:])] for own in sizes])
+        if isinstance(value, Tensor):
+            return torch.cat(arrived)
+        by_item = list(chain.from_iterable(sizes))
+        return torch.cat(arrived).split([sum(by_item[a:b]) for a, b in pairwise(accumulate(groups, initial=0))])
+
+    def _wait_for_turn(self, name: str | None, sample: Inputs | None) -> None:
+        """FSDP gathers a tower's weights over the data ranks too, so all make the same calls, on blanks if need be."""
+        blank = tree_map_only(Tensor, lambda x: x.detach().to("meta" if x.is_floating_point() else "cpu"), sample)
+        device = next(self._owner.parameters()).device
+
+        def made(x: Tensor) -> Tensor:
+            return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+
+        while calls := dict(call for call in self._with_data_ranks((name, blank)) if call[0] is not None):
+            if (first := min(calls)) == name:
+                return
+            output = self._run_own(partial(self._call, first), **tree_map_only(Tensor, made, calls[first]))
+            features = [getattr(output, "pooler_output", output), getattr(output, "deepstack_features", None)]
+            self.ties += [x.flatten()[:0].sum() for x in tree_leaves(features) if isinstance(x, Tensor)]

@@ -1,0 +1,109 @@
+"""Activation checkpointing for each block, with the saved inputs optionally in host memory."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from lit_cp.context.attention import keep_attention
+from lit_cp.parallel.host_memory import HostMemoryError
+from lit_cp.parallel.options import Keep
+from lit_cp.parallel.pinned_memory import Allocation, Arena
+
+LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
+
+
+class Recomputation:
+    """`recomputation(keep, forward, ...)` is `forward(...)`, holding only what `keep` says until backward."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._offload = device, Offload(device)
+
+    def __call__(self, keep: Keep, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if keep is Keep.ALL or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        policy: dict[str, Any] = {}
+        if keep in (Keep.ATTENTION, Keep.ATTENTION_AND_ON_HOST):
+            policy["context_fn"] = keep_attention
+        offloads = keep in (Keep.ON_HOST, Keep.ATTENTION_AND_ON_HOST)
+        with saved_tensors_hooks(self._offload.pack, self._offload.unpack) if offloads else nullcontext():
+            # checkpoint replays the random stream of only those devices that a positional tensor is on.
+            marker = torch.empty(0, device=self._device)
+            return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False, **policy)
+
+
+class _Stored:
+    """A tensor in host memory, linked to the one stored before it, which backward will want next."""
+
+    def __init__(self, x: Tensor, host: Allocation, earlier: "ref[_Stored] | None") -> None:
+        self.like, self.shape, self.nbytes = x.new_empty(0), x.shape, x.nbytes
+        self.host, self.earlier = host, earlier
+        self.fetched: Tensor | None = None
+
+
+class Offload:
+    """Saved-tensor hooks that copy on a side stream: out while the block computes, and back one block ahead.
+
+    torch's `save_on_cpu` copies on the compute stream, which then waits. On the CPU the streams do nothing.
+    A tensor keeps its place in the arena for as long as autograd keeps it, so a retained graph can fetch it again.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.arena = Arena(device)
+        self._device_type, self._api = device.type, torch.get_device_module(device.type)
+        self._side = self._api.Stream()  # the arena's only stream
+        self._latest: ref[_Stored] | None = None
+        self._leaving: Tensor | None = None  # held until its copy is known to be over, so that its memory is not reused
+
+    def pack(self, x: Tensor) -> Tensor | _Stored:
+        x = x.detach()
+        is_dense = x.layout == torch.strided and not isinstance(x, DTensor)
+        if x.numel() == 0 or not x.is_floating_point() or not is_dense or x.device.type != self._device_type:
+            return x
+        x = x.contiguous()
+        stored = _Stored(x, self._allocate(x.nbytes), self._latest)
+        self._api.current_stream().wait_stream(self._side)
+        self._side.wait_stream(self._api.current_stream())
+        self._latest, self._leaving = ref(stored), x
+        with self._api.stream(self._side):
+            stored.host.copy_from(x)
+        return stored
+
+    def unpack(self, stored: Tensor | _Stored) -> Tensor:
+        if isinstance(stored, Tensor):
+            return stored
+        self._fetch(stored)
+        self._api.current_stream().wait_stream(self._side)
+        x, stored.fetched, self._leaving = stored.fetched, None, None
+        earlier = None if stored.earlier is None else stored.earlier()
+        if earlier is not None and earlier.nbytes <= LARGEST_AHEAD:
+            self._fetch(earlier)
+        assert x is not None
+        return x
+
+    def _allocate(self, size: int) -> Allocation:
+        try:
+            return self.arena.allocate(size)
+        except OSError as error:  # the arena's refusal, or the system's
+            raise HostMemoryError(
+                f"Offloaded activations do not fit in host memory: {error}. Give the job more memory (SLURM's --mem, "
+                "or the container's limit), use a shorter sequence or a smaller batch, or spread the sequence over "
+                "more nodes. `lit-cp estimate --host-memory GB` says what fits."
+            ) from None
+
+    def _fetch(self, stored: _Stored) -> None:
+        if stored.fetched is not None:
+            return
+        fetched = stored.like.new_empty(stored.shape)  # on the compute stream, which will use and free it
+        self._side.wait_stream(self._api.current_stream())
+        with self._api.stream(self._side):
+            stored.host.copy_to(fetched)
+        if fetched.is_cuda:
+            fetched.record_stream(self._side)  # in case it is freed without ever being asked for
+        stored.fetched = fetched

@@ -1,0 +1,149 @@
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens go to them and back. None is dropped.
+
+A module of routed experts takes `[tokens, width]`, each token's `[tokens, k]` experts and their weights. It has a
+`num_experts`, which is the first dimension of all its parameters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from lit_cp.compat.torch_compat import tensor_tables
+from lit_cp.distributed.sequence_collectives import RowGroup, scale_gradient, trade
+from lit_cp.parallel.modules import by_name, wrap_forward
+
+Adapt = Callable[[str, Tensor, slice], Tensor]  # what adapters make of the named weight of these experts
+
+
+class ExpertGroup:
+    """The ranks that hold one copy of the experts between them."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.size, self.rank = group, group.size(), group.rank()
+
+    def counts(self, wanted: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        """From the rows for each expert: `[rank, own expert]` rows that will come, and each rank's totals both ways."""
+        coming = trade(wanted.view(self.size, -1), [1] * self.size, [1] * self.size, self._group)
+        sent, arriving = torch.stack([wanted.view_as(coming), coming]).sum(2).tolist()  # waits for the device
+        return coming, sent, arriving
+
+    def trade(self, x: Tensor, sent: list[int], arriving: list[int]) -> Tensor:
+        return trade(x, sent, arriving, self._group)
+
+
+@dataclass(eq=False)
+class Dispatch:
+    """The wrapper of one module's forward. `rows_to_share` gives the tensor ranks if they all hold the same tokens."""
+
+    module: Any
+    group: ExpertGroup
+    adapt: Adapt = lambda name, weight, held: weight
+    rows_to_share: Callable[[], RowGroup | None] = lambda: None
+    _whole: dict[str, Tensor] = field(default_factory=dict)
+
+    @torch.compiler.disable
+    def __call__(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        hidden, chosen, weights = by_name(forward, args, kwargs).values()
+        if self._whole:
+            with self._holding(self._whole, slice(0, self.module.num_experts)):
+                return forward(hidden, chosen, weights)
+        if (rows := self.rows_to_share()) is None:
+            return self._dispatched(forward, hidden, chosen, weights)
+        shares = (rows.share(F.pad(x, (0, 0, 0, -len(x) % rows.size)), 0) for x in (hidden, chosen, weights))
+        return rows.join(self._dispatched(forward, *shares), 0)[: len(hidden)]
+
+    def _dispatched(self, forward: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        group, count = self.group, self.module.num_experts // self.group.size
+        order = chosen.flatten().argsort(stable=True)
+        coming, sent, arriving = group.counts(tally(chosen, self.module.num_experts))
+        rows = group.trade(_as_computed(hidden).index_select(0, order // chosen.shape[1]), sent, arriving)
+        own = torch.arange(count, device=rows.device).repeat(group.size)
+        own = own.repeat_interleave(coming.flatten(), output_size=len(rows))[:, None]
+        if not len(rows):  # on a row of zeros, the weights still get the gradient that FSDP waits for
+            rows, own = F.pad(rows, (0, 0, 0, 1)), own.new_zeros(1, 1)
+
+        # FSDP averages over the copies of an expert. The ranks that hold one copy have summed, and must average too.
+        local = {name: scale_gradient(_local(p), 1 / group.size) for name, p in self.module.named_parameters()}
+        with self._holding(local, slice(group.rank * count, (group.rank + 1) * count)):
+            out = forward(rows, own, rows.new_ones(len(rows), 1))
+        del rows, local
+        out = group.trade(out if sum(arriving) else out[:0], arriving, sent)
+        out = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
+        return torch.bmm(weights[:, None].to(out.dtype), out)[:, 0].to(hidden.dtype)
+
+    @contextmanager
+    def _holding(self, weights: dict[str, Tensor], held: slice) -> Iterator[None]:
+        """The module's own forward then runs as if it had only these experts."""
+        table, count = tensor_tables(self.module)[0], self.module.num_experts
+        before = dict(table)
+        table.update({name: _as_computed(self.adapt(name, x, held)) for name, x in weights.items()})
+        self.module.num_experts = held.stop - held.start
+        try:
+            yield
+        finally:
+            self.module.num_experts = count
+            table.update(before)
+
+    @contextmanager
+    def holding_all(self) -> Iterator[None]:
+        """Every rank gets all experts, and so can run alone. FSDP must have gathered the module."""
+        self._whole = {name: p.detach().full_tensor() for name, p in self.module.named_parameters()}
+        try:
+            yield
+        finally:
+            self._whole = {}
+
+
+def distribute(module: nn.Module, mesh: DeviceMesh) -> None:
+    for name, value in list(module.named_parameters()):
+        mine = distribute_tensor(value.detach(), mesh, [Shard(0)], src_data_rank=None)
+        setattr(module, name, nn.Parameter(mine, value.requires_grad))
+
+
+def tally(chosen: Tensor, experts: int) -> Tensor:
+    """`bincount`, without waiting for the device."""
+    return chosen.new_zeros(experts).scatter_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
+
+
+class Load:
+    """How many tokens each expert got in the latest forward pass."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._chosen: dict[nn.Module, Tensor] = {}
+        self._modules = modules
+        for module in modules:
+            wrap_forward(module, partial(self._noting, module))
+
+    def _noting(self, module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            _, chosen, *_ = by_name(forward, args, kwargs).values()
+            self._chosen[module] = tally(chosen.clamp(max=module.num_experts), module.num_experts + 1)[:-1]
+        return forward(*args, **kwargs)
+
+    def shares(self, group: dist.ProcessGroup, device: torch.device) -> Tensor:
+        """`[layers, experts]`: each expert's part of its layer's choices, over the group."""
+        counts = torch.zeros(len(self._modules), max((m.num_experts for m in self._modules), default=0), device=device)
+        for row, module in zip(counts, self._modules):
+            row[: module.num_experts] = self._chosen.get(module, 0)
+        if self._modules:
+            dist.all_reduce(counts, group=group)
+        return counts / counts.sum(1, keepdim=True).clamp(min=1)
+
+
+def _local(parameter: Any) -> Tensor:
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
+
+
+def _as_computed(x: Tensor) -> Tensor:
+    """Autocast does not know grouped products."""
+    casts = torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32
+    return x.to(torch.get_autocast_dtype(x.device.type)) if casts else x

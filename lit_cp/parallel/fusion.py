@@ -1,0 +1,168 @@
+"""Fuse the work between matrix products, by compiling the model's own code, once it has matched the plain code.
+
+Inductor chooses its kernels for the sizes that it sees first, so a graph is compiled for the real batch. It serves any
+length, and is compared with the plain code on a short input, so that the check's memory does not grow with the batch.
+The ranks that hold the batch run the check together, and reach one verdict.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lit_cp.compat import torch_compat
+from lit_cp.distributed.rank_sync import brief
+from lit_cp.kernels.failures import raise_if_out_of_memory
+from lit_cp.parallel import shortening
+from lit_cp.parallel.compiled import Backend, Compiled
+from lit_cp.parallel.dry_run import Call, Together, difference, rehearsing
+from lit_cp.parallel.model_spec import Block
+from lit_cp.parallel.modules import Wrappers, has_foreign_hooks, has_inner_units
+
+BACKEND: Backend = "inductor"
+FEWEST_TOKENS = 2  # torch compiles anew for a size of 0 or 1
+
+
+class _NoShortInputError(Exception):
+    """A unit cannot be checked. That says nothing against the compiler, so others are still fused."""
+
+
+class Fusion:
+    """Decides, with the ranks that hold the same batch, what is compiled. It warns at most once."""
+
+    def __init__(self, together: Together, warn: Callable[[str], None]) -> None:
+        self._together, self._warn = together, warn
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._verdicts: dict[Hashable, bool] = {}  # never changed
+        self._faults: list[str] | None = None  # during a comparison
+        self.fault: str | None = None  # the first
+
+    def wrappers(self, block: Block, call: Call, tiled: bool) -> Wrappers:
+        """What makes this call of the block fused, and its recomputation too.
+
+        A block is one unit, with one graph, unless it has tiles, experts, a scan or a user's hooks inside. Then each
+        part is one. A unit is checked when it is first reached.
+        """
+        if has_inner_units(block.module, block.routed) or not torch_compat.can_compile():
+            return {}
+        parts = [*(mixer.module for mixer in block.mixers if mixer.kind == "attention"), *block.norms, *block.mlps]
+        units = [block.module]
+        if tiled or block.experts or block.is_hybrid or has_foreign_hooks(block.module):
+            units = [part for part in parts if not has_foreign_hooks(part)]
+        kinds = (block.kind, *map(type, units))
+        case = (*kinds, block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
+        # A rank may run more tiles than another, so a check that gives no verdict is not repeated within this call.
+        is_fused: dict[int, bool] = {}
+
+        def run(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            compiled, own = self.compiled((block.kind, type(units[index]))), Call(units[index], args, kwargs)
+            if index not in is_fused:
+                fault = self._check((case, index), compiled, forward, own)
+                is_fused[index] = self._verdicts.get((case, index), False)
+                if fault is not None:
+                    result = own.to(forward)  # first, since an error of the model's own is not the compiler's fault
+                    self._give_up(fault)
+                    return result
+            return _fused(compiled, forward, own) if is_fused[index] else own.to(forward)
+
+        return {unit: partial(run, index) for index, unit in enumerate(units) if self._may_fuse((case, index))}
+
+    def compiled(self, key: Hashable) -> Compiled:
+        if key not in self._compiled:
+            self._compiled[key] = Compiled(BACKEND, self._note)
+        return self._compiled[key]
+
+    def _may_fuse(self, case: Hashable) -> bool:
+        return self._verdicts.get(case, self.fault is None)
+
+    def _check(self, case: Hashable, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        """Returns the first fault on any rank. Otherwise it notes a verdict, if the call has the tokens for one."""
+        if case in self._verdicts or self.fault is not None:
+            return None
+        with rehearsing(call.module, call.hidden.device):
+            mine = _prepare(compiled, forward, call)
+            tokens, faults = zip(*self._together((call.tokens, mine)))
+            if any(faults) or max(tokens) < FEWEST_TOKENS:
+                return next(filter(None, faults), None)
+            try:
+                if max(tokens) <= shortening.SHORT:
+                    fault = self._first(self._difference(compiled, forward, call))
+                else:
+                    fault = self._check_short(compiled, forward, call)
+            except _NoShortInputError as error:
+                self._verdicts[case] = False
+                self._warn_once(f"{type(call.module).__name__} takes no short input to be checked on ({error})")
+                return None
+        if fault is None:
+            self._verdicts[case] = True
+        return fault
+
+    def _check_short(self, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        """Compare on the first short form of the call that traces on every rank. Tracing sends nothing."""
+        refusals = []
+        with shortening.short_calls(call) as candidates:
+            for short in candidates:
+                refusal = "its tokens cannot be cut" if short is None else _prepare(compiled, forward, short)
+                if (refusal := self._first(refusal)) is not None or short is None:
+                    refusals.append(refusal)
+                    continue
+                try:
+                    fault = self._difference(compiled, forward, short)
+                except Exception as error:  # its shapes fit, but its values do not
+                    raise_if_out_of_memory(error)
+                    fault, refusal = None, brief(error)
+                if (refusal := self._first(refusal)) is not None:
+                    raise _NoShortInputError(refusal)
+                return self._first(fault)
+        raise _NoShortInputError(refusals[0])
+
+    def _difference(self, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        def fused(*args: Any, **kwargs: Any) -> Any:
+            return _fused(compiled, forward, Call(call.module, args, kwargs))
+
+        faults = self._faults = []
+        try:
+            if found := difference(forward, fused, call):
+                faults.append(f"fused, {type(call.module).__name__} differs from the plain code: {found}")
+        finally:
+            self._faults = None
+        return next(iter(faults), None)
+
+    def _first(self, fault: str | None) -> str | None:
+        """The fault of the first rank that has one."""
+        return next(filter(None, self._together(fault)), None)
+
+    def _note(self, fault: str) -> None:
+        if self._faults is not None:
+            self._faults.append(fault)
+        else:  # on this rank alone, which the others must not be able to tell from `fault`
+            self._warn_once(fault)
+
+    def _give_up(self, fault: str) -> None:
+        """What has not been checked yet stays plain. All ranks that hold the batch must call it together."""
+        self.fault = self.fault or fault
+        self._warn_once(fault)
+
+    def _warn_once(self, fault: str) -> None:
+        warn, self._warn = self._warn, lambda message: None
+        warn(
+            f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
+        )
+
+
+def _fused(compiled: Compiled, forward: Callable[..., Any], call: Call) -> Any:
+    return call.to(forward) if call.tokens < FEWEST_TOKENS else compiled.run(forward, call)
+
+
+def _prepare(compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+    if call.tokens < FEWEST_TOKENS:
+        return None
+    return compiled.prepare(forward, call.changed(_without_base))
+
+
+def _without_base(x: Tensor) -> Tensor:
+    """A graph that is compiled for a view takes only views of a tensor like its base, and the check's are none."""
+    if not torch_compat.is_view(x):
+        return x
+    return x.detach().requires_grad_().clone() if x.requires_grad else x.detach()

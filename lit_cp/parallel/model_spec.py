@@ -1,0 +1,187 @@
+"""What a model is made of. `models/` describes it once, and every transform reads the description."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor, nn
+
+from lit_cp.parallel.tensor_parallel import Region
+
+Claim = Literal["fused head", "tiles", "state passing"]  # what a model can train without, if the check fails
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A place where tokens meet. The sizes are attention's, before tensor parallelism, and 0 where unknown.
+
+    One of an unknown kind runs on gathered documents.
+    """
+
+    module: nn.Module
+    kind: Literal["attention", "convolution", "scan", "unknown"]
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    window: int | None = None
+    value_dim: int = 0  # if it differs from `head_dim`
+    softcap: bool = False
+    dropout: bool = False
+
+    def __str__(self) -> str:
+        sizes = f", {self.heads}/{self.kv_heads} heads of {self.head_dim}" if self.heads else ""
+        window = f", window {self.window:,}" if self.window else ""
+        return f"{type(self.module).__name__} ({self.kind}{sizes}{window})"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One layer: the unit of FSDP, of recomputation and of fusion."""
+
+    module: nn.Module
+    kind: nn.Module  # the first layer that differs from this one only in its weights' values and its index
+    width: int  # values that its matrices make for a token
+    active_parameters: float  # those that a token is multiplied by
+    mixers: tuple[Mixer, ...] = ()
+    norms: tuple[nn.Module, ...] = ()  # norms and MLPs act on each token alone, and so may be tiled
+    mlps: tuple[nn.Module, ...] = ()
+    experts: tuple[nn.Module, ...] = ()  # with their routers
+    routed: tuple[nn.Module, ...] = ()  # the stacked experts in those, which can be dealt out to ranks
+    choices: int = 0  # the experts that a token goes to
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(mixer.kind != "attention" for mixer in self.mixers)
+
+    def __str__(self) -> str:
+        parts = {"norms": self.norms, "MLP": self.mlps, "experts": self.experts}
+        lines = [type(self.module).__name__, *(f"    mixer: {mixer}" for mixer in self.mixers)]
+        return "\n".join(lines + [f"    {name}: {_names(found)}" for name, found in parts.items() if found])
+
+
+Stack = tuple[Block, ...]  # layers that run one after another
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Logits that are `softcap * tanh(scale * linear(hidden) / softcap)`, or without a softcap the inner product."""
+
+    linear: nn.Linear
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """A language-model head whose loss can be replaced."""
+
+    module: nn.Module
+    shape: tuple[int, ...]  # of its weight: the vocabulary, and the width
+    takes_tiles: bool  # the model's forward gives the logits of whichever hidden states its backbone returns
+    projection: Projection | None = None  # if the head is that simple
+    is_masked: bool = False  # each position predicts its own label, and not the next
+    asks_for_loss: bool = True  # the model calls its `loss_function`; otherwise it is run without its labels
+
+    @property
+    def vocabulary(self) -> int:
+        return self.shape[0]
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        if (simple := self.projection) is None:
+            return f"{type(self.module).__name__}, run as it is, on {'tiles' if self.takes_tiles else 'every token'}"
+        words = [f"a {simple.linear.out_features:,} × {simple.linear.in_features:,} weight"]
+        words += ["a bias"] * (simple.linear.bias is not None) + [f"scale {simple.scale:g}"] * (simple.scale != 1)
+        words += [f"softcap {simple.softcap:g}"] if simple.softcap else []
+        return f"{', '.join(words)}; the loss is fused"
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    model: nn.Module
+    stacks: tuple[Stack, ...]
+    boundary: tuple[nn.Module, ...] = ()  # whose inputs are split and outputs gathered, outermost first
+    tower: tuple[Stack, ...] = ()  # layers that read images or sound
+    head: Head | None = None
+    regions: tuple[Region, ...] = ()
+    repeatable: bool = False  # its layers are known to change nothing but their result when they run
+    norms: tuple[nn.Module, ...] = ()  # outside the layers
+    causal: bool = True
+    given_up: tuple[Claim, ...] = ()
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for stack in (*self.stacks, *self.tower) for block in stack]
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [mixer for stack in self.stacks for block in stack for mixer in block.mixers]
+
+    @property
+    def routed(self) -> list[nn.Module]:
+        return [module for block in self.blocks for module in block.routed]
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(block.is_hybrid for block in self.blocks)
+
+    @property
+    def attention(self) -> Mixer | None:
+        """The first attention whose heads are known."""
+        return next((mixer for mixer in self.mixers if mixer.heads), None)
+
+    @property
+    def active_parameters(self) -> float:
+        in_layers = sum(block.active_parameters for stack in self.stacks for block in stack)
+        return in_layers + (self.head.parameters if self.head else 0)
+
+    def without(self, claims: Sequence[Claim]) -> "Anatomy":
+        found = replace(self, given_up=tuple(claims))
+        if "fused head" in claims and self.head is not None:
+            found = replace(found, head=replace(self.head, projection=None))
+        if "tiles" in claims:
+            found = replace(found._with_blocks(lambda block: replace(block, norms=(), mlps=())), norms=())
+        if "state passing" in claims:
+            found = found._with_blocks(lambda block: replace(block, mixers=tuple(map(_gathered, block.mixers))))
+        return found
+
+    def _with_blocks(self, change: Callable[[Block], Block]) -> "Anatomy":
+        return replace(self, stacks=tuple(tuple(map(change, stack)) for stack in self.stacks))
+
+    def attention_flops(self, length: int) -> float:
+        """Of a forward pass over one causal document."""
+        reaches = ((mixer, min(mixer.window or length, length)) for mixer in self.mixers)
+        return sum(4 * mixer.heads * mixer.head_dim * reach * (length - (reach - 1) / 2) for mixer, reach in reaches)
+
+    def training_flops(self, positions: Tensor) -> Tensor:
+        """What a step needs, without recomputation. `positions` holds each token's place in its document."""
+        widths: Counter[int | None] = Counter()
+        for mixer in self.mixers:
+            widths[mixer.window] += mixer.heads * mixer.head_dim
+        keys = positions.float() + 1
+        pairs = (width * (keys.clamp(max=window) if window else keys).sum() for window, width in widths.items())
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        products = 4 * self.active_parameters + 2 * min(trained, self.active_parameters)
+        return products * positions.numel() + 12 * sum(pairs, keys.new_zeros(()))
+
+    def __str__(self) -> str:
+        lines = [f"boundary: {_names(self.boundary)}"] if self.boundary else []
+        for label, stacks in (("layers", self.stacks), ("tower", self.tower)):
+            alike = Counter(str(block) for stack in stacks for block in stack)
+            lines += [f"{label}: {count} × {text}" for text, count in alike.items()]
+        lines += [f"head: {self.head or 'run as it is, on every token'}"] if self.boundary else []
+        return "\n".join(lines)
+
+
+def _gathered(mixer: Mixer) -> Mixer:
+    return mixer if mixer.kind == "attention" else replace(mixer, kind="unknown")
+
+
+def _names(modules: Iterable[nn.Module]) -> str:
+    counts = Counter(type(module).__name__ for module in modules)
+    return ", ".join(name if count == 1 else f"{count} × {name}" for name, count in counts.items())

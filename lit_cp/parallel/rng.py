@@ -1,0 +1,84 @@
+"""Random numbers under parallelism.
+
+Ranks that hold the same batch share one random stream, so that noise and augmentation agree between them. Inside
+the sharded part of a model each context rank gets a stream of its own, which its tensor replicas share.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lit_cp.compat.torch_compat import saved_tensor_hooks
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    on_device = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_device]
+
+
+def get_state(device: torch.device) -> list[Tensor]:
+    return [generator.get_state() for generator in generators(device)]
+
+
+def set_state(state: list[Tensor], device: torch.device) -> None:
+    for generator, saved in zip(generators(device), state):
+        generator.set_state(saved)
+
+
+@contextmanager
+def replaying(state: list[Tensor], device: torch.device) -> Iterator[None]:
+    """Draw from `state`, and leave the stream as it was."""
+    current = get_state(device)
+    set_state(state, device)
+    try:
+        yield
+    finally:
+        set_state(current, device)
+
+
+def on_own_stream(shard: int, device: torch.device, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `fn` on a stream seeded from the shared one, which moves on only if `fn` drew a number."""
+    if torch.compiler.is_compiling():
+        return fn(*args, **kwargs)
+    with replaying(get_state(device), device):
+        seed = hash((_draw(), shard)) % 2**63
+        for generator in generators(device):
+            generator.manual_seed(seed)
+        untouched = get_state(device)
+        result = fn(*args, **kwargs)
+        drew = not all(map(torch.equal, untouched, get_state(device)))
+    if drew:
+        _draw()
+    return result
+
+
+class OwnDropout(TorchFunctionMode):
+    """Inside, functional dropout goes through `own_stream`. Other draws, such as stochastic depth's, stay shared.
+
+    So does dropout under a checkpoint that is opened inside: its recomputation would not come through here.
+    """
+
+    def __init__(self, own_stream: Callable[..., Any]) -> None:
+        super().__init__()
+        self._own_stream, self._outside = own_stream, _recording()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DROPOUTS and not torch.compiler.is_compiling() and _recording() == self._outside:
+            return self._own_stream(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+_DROPOUTS = (F.dropout, F.alpha_dropout, torch.dropout, torch.dropout_)
+
+
+def _recording() -> tuple[object, ...]:
+    return torch.is_grad_enabled(), saved_tensor_hooks()
+
+
+def _draw() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))

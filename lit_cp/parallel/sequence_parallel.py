@@ -1,0 +1,113 @@
+"""Sequence parallelism: between regions, each tensor rank holds a share of its context rank's tokens.
+
+The model's boundary deals the shares out. Each mixer and each region is enclosed: it joins the rows on the way in,
+runs as it would without shares, and returns this rank's.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.parallel.fsdp import has_separate_experts, local_part
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.modules import outermost, wrap_forward
+from lit_cp.parallel.tensor_parallel import Edges
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Of one model. `ending_in_rows` has the kinds of region whose output is that of their row projection."""
+
+    rows: RowGroup
+    edges: Mapping[nn.Module, Edges | None] = field(default_factory=dict)  # of the regions that are sharded
+    ending_in_rows: frozenset[str] = frozenset()
+
+    def enclosed(self, anatomy: Anatomy) -> list[nn.Module]:
+        wanted = {*(mixer.module for mixer in anatomy.mixers), *self.edges}
+        blocks = (block.module for stack in anatomy.stacks for block in stack)
+        return list({part: None for block in blocks for _, part in outermost(block, wanted.__contains__)})
+
+    def enclose(self, anatomy: Anatomy, is_on: Callable[[], bool]) -> None:
+        for module in self.enclosed(anatomy):
+            wrap_forward(module, partial(self._joined, is_on, self.edges.get(module), self._scatters(module)))
+
+    def on_whole_rows(self, anatomy: Anatomy, with_last: bool = False) -> set[nn.Module]:
+        """The modules whose output is never a share, and whose gradients are therefore equal on all tensor ranks.
+
+        `with_last` adds the row projections that make the shares.
+        """
+        found = {part for stack in anatomy.tower for block in stack for part in block.module.modules()}
+        for module in self.enclosed(anatomy):
+            edges = self.edges.get(module)
+            last = edges.row_projection.modules() if edges and self._scatters(module) and not with_last else ()
+            found |= set(module.modules()) - set(last)
+        return found
+
+    def _scatters(self, module: nn.Module) -> bool:
+        """Whether a reduce-scatter can take the place of its all-reduce."""
+        edges = self.edges.get(module)
+        return edges is not None and edges.can_scatter and edges.region.kind in self.ending_in_rows
+
+    def _joined(
+        self, is_on: Callable[[], bool], edges: Edges | None, scatters: bool, forward: Callable[..., Any],
+        /, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        if not is_on():
+            return forward(*args, **kwargs)
+        name = None if args else next(name for name, x in kwargs.items() if isinstance(x, Tensor) and x.ndim > 2)
+        share = args[0] if name is None else kwargs[name]
+        whole = self.rows.join(share, -2)
+        args, kwargs = ((whole, *args[1:]), kwargs) if name is None else (args, kwargs | {name: whole})
+        if edges is None:
+            out = forward(*args, **kwargs)
+        else:
+            out = edges.from_shares(self.rows, share, whole, scatters, forward, *args, **kwargs)
+        if scatters:
+            return out
+        return (self.rows.share(out[0], -2), *out[1:]) if isinstance(out, tuple) else self.rows.share(out, -2)
+
+
+def obstacle(anatomy: Anatomy, regions: Iterable[nn.Module]) -> str | None:
+    """Why the model's structure does not allow shares, if it does not."""
+    regions = set(regions)
+    if not anatomy.stacks or not anatomy.boundary:
+        return "it has no stack of layers"
+    for block in (block for stack in anatomy.stacks for block in stack):
+        if block.module in regions:
+            return "its tp_plan makes a whole layer one region"
+        if any(part in block.routed for region in regions & {*block.module.modules()} for part in region.modules()):
+            return "its experts lie inside a region of its tp_plan"
+        if has_separate_experts(block.module):
+            return "each of its experts is a module, which may get tokens on some ranks only"
+    return None
+
+
+def average_gradients(owners: Iterable[nn.Module], mesh: Mesh) -> None:
+    """Over the tensor ranks, after FSDP has averaged them over the others. What is already equal stays as it is."""
+
+    def average(parameter: Any) -> None:
+        gradient = local_part(parameter.grad)
+        on_device = gradient.to(mesh.device).div_(mesh.degrees.tensor)
+        dist.all_reduce(on_device, group=mesh.tensor_peers)
+        gradient.copy_(on_device)
+
+    for parameter in {p: None for owner in owners for p in owner.parameters(recurse=False)}:
+        if parameter.is_floating_point() and not _is_divided(parameter):
+            trained = parameter.requires_grad  # a frozen one may be thawed later
+            parameter.requires_grad_().register_post_accumulate_grad_hook(average)
+            parameter.requires_grad_(trained)
+
+
+def _is_divided(parameter: Tensor) -> bool:
+    """Whether tensor ranks hold different parts of it."""
+    if not isinstance(parameter, DTensor):
+        return False
+    places = dict(zip(parameter.device_mesh.mesh_dim_names or (), parameter.placements))
+    return any(name in places and not places[name].is_replicate() for name in ("tensor_parallel", "expert"))

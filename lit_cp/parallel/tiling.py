@@ -1,0 +1,119 @@
+"""Run a token-wise function a tile at a time, in both passes, so that its intermediates never exist in full."""
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from lit_cp.compat.torch_compat import wait_for
+from lit_cp.kernels.base import accumulation_dtype
+from lit_cp.parallel import rng
+from lit_cp.parallel.modules import holding
+
+TileFn = Callable[[Tensor, slice], Tensor]  # a tile of `[batch, tokens, ...]`, and which tokens it holds
+
+# While backward runs a module on a tile again: that module. Only the graph of its output is used, and not its values.
+UNREAD: ContextVar[nn.Module | None] = ContextVar("lit_cp_unread", default=None)
+
+
+def tiles(tokens: int, size: int) -> list[slice]:
+    """At least one, so that a rank with no tokens still gives every parameter a gradient."""
+    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
+
+
+def current_autocast(device_type: str) -> Callable[[], torch.autocast]:
+    """Makes contexts that bring back the present autocast state."""
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    return partial(torch.autocast, device_type, dtype, enabled, cache_enabled=False)
+
+
+def forgetting(saved: Callable[[Tensor], None] | None = None) -> saved_tensors_hooks:
+    """Inside, code runs as it does in training but keeps nothing for backward. `saved` is shown what it would."""
+    return saved_tensors_hooks(saved or (lambda x: None), lambda nothing: nothing)
+
+
+@torch.compiler.disable
+def tiled(fn: TileFn, x: Tensor, size: int, parameters: Iterable[Tensor], last: nn.Module | None = None) -> Tensor:
+    """`fn` over tiles of dimension 1, joined. Only `x` is saved. `fn` may use `parameters`, and no other leaf.
+
+    `last` is the module whose output `fn` returns.
+    """
+    stash: list[Tensor] = []
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return _Tiled.apply(fn, last, size, stash, *_Stash.apply(stash, x, *trained[:1]), *trained)
+
+
+class _Stash(torch.autograd.Function):
+    """Saves `x` for `_Tiled` before the tiles run.
+
+    A checkpoint stops recomputing at the last tensor that it needs. If that is saved here, a block that ends in a
+    tiled MLP does not compute the MLP a third time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stash: list[Any], x: Tensor, *any_parameter: Tensor) -> tuple[Tensor]:
+        ctx.save_for_backward(x)
+        stash.append(ctx)
+        return (x.view_as(x),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, grad, None)[: len(ctx.needs_input_grad)]
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, fn: TileFn, last: object, size: int, stash: list[Any], x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        ctx.fn, ctx.last, ctx.size, ctx.stash, ctx.parameters = fn, last, size, stash[0], parameters
+        ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
+        return joined(fn, x, size, ctx.autocast)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.stash.saved_tensors
+        dx = torch.empty_like(x)
+        totals: list[Tensor | None] = [None] * len(ctx.parameters)
+        with rng.replaying(ctx.rng, x.device):
+            for tile in tiles(x.shape[1], ctx.size):
+                piece = _piece(x, tile)
+                with torch.enable_grad(), ctx.autocast(), holding(UNREAD, ctx.last):
+                    out = ctx.fn(piece, tile)
+                dx[:, tile], *parts = torch.autograd.grad(
+                    out, (piece, *ctx.parameters), grad[:, tile], allow_unused=True
+                )
+                wait_for(out)  # nothing reads it
+                totals = list(map(_accumulate, totals, parts))
+                del out, parts
+        return None, None, None, None, dx, *totals
+
+
+def joined(fn: TileFn, x: Tensor, size: int, autocast: Callable[[], torch.autocast]) -> Tensor:
+    """The tiles' values, with no graph."""
+    out = None
+    for tile in tiles(x.shape[1], size):
+        with torch.enable_grad(), autocast(), forgetting():  # as in backward, so that it is compiled once
+            part = fn(_piece(x, tile), tile).detach()
+        if out is None:
+            out = part.new_empty(*x.shape[:2], *part.shape[2:])
+        out[:, tile] = part
+    assert out is not None
+    return out
+
+
+def _piece(x: Tensor, tile: slice) -> Tensor:
+    """With the strides of a tensor of its own."""
+    part = x[:, tile]
+    return part.flatten().view(part.shape).detach().requires_grad_()
+
+
+def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    if part is None:
+        return total
+    return part.to(accumulation_dtype(part.dtype), copy=True) if total is None else total.add_(part)

@@ -1,0 +1,70 @@
+"""Figures that a script reads off sharded tensors, or scales by the number of ranks, as one device would give them."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.throughput import Throughput
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lit_cp.kernels.rows import upload
+from lit_cp.parallel.full_tensors import whole
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.strategy import gradients
+from lit_cp.strategy.sync_points import Roll
+
+_JOB = "_lit_cp_job"
+
+
+def note_job(module: nn.Module, mesh: Mesh, roll: Roll) -> None:
+    """`grad_norm` is given any part of the module, and nothing else."""
+    for part in module.modules():
+        if any(isinstance(parameter, DTensor) for parameter in part.parameters(recurse=False)):
+            vars(part)[_JOB] = mesh, roll
+
+
+def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any, group_separator: str) -> Any:
+    """Lightning's function sees each gradient as one number, its whole norm, which is that number's norm too."""
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    job = next((vars(part)[_JOB] for part in parts if _JOB in vars(part)), None)
+    if job is None or not 0 < float(norm_type) <= math.inf:
+        return lightnings(module, norm_type, group_separator)
+    mesh, roll = job
+    roll.before_use("grad_norm()")
+    found = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+    norms = gradients.each_norm(list(found.values()), mesh, float(norm_type))
+    stand_ins = [(name, SimpleNamespace(grad=norm)) for name, norm in zip(found, norms)]
+    return lightnings(SimpleNamespace(named_parameters=lambda: stand_ins), norm_type, group_separator)
+
+
+@torch.compiler.disable
+def log_whole(
+    log: Callable[..., None], roll: Roll, device: torch.device, /, name: str, value: Any, *args: Any, **kwargs: Any
+) -> None:
+    """For `self.log`. A norm or a mean of a sharded tensor is only this rank's term, until it is gathered."""
+    if isinstance(value, DTensor):
+        roll.before_use(f"logging {name}, a value of sharded tensors")
+        value = whole(value)
+    elif isinstance(value, numbers.Real) and device.type != "cpu":  # Lightning's copy would wait for the device
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        value = upload(torch.tensor(float(value), dtype=dtype, device="cpu"), device)
+    log(name, value, *args, **kwargs)
+
+
+def count_batches_once(held: Iterable[Any], mesh: Mesh) -> None:
+    """Lightning's throughput counters take each rank for one with batches of its own. Peers together are one."""
+    for counter in held:
+        if isinstance(counter, Throughput) and counter.world_size == mesh.world.size():
+            counter.world_size = mesh.data.size()
+            counter.available_flops = counter.available_flops and counter.available_flops * mesh.peers.size()
+
+
+def held_by(holders: Sequence[object]) -> list[Any]:
+    """Their attributes, and the items of those that are plain collections."""
+    found = [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
+    lists = [x.values() if isinstance(x, dict) else x for x in found if isinstance(x, dict | list | tuple)]
+    return found + [item for items in lists for item in items]

@@ -1,0 +1,266 @@
+"""Resume a `fit` exactly where its checkpoint left it: counters, random streams and the position in the data.
+
+Lightning's own restart begins the epoch's data again, and its counters depend on which hook saved. So a checkpoint
+records a Position here, and a resumed run starts that epoch afresh and moves forward to it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+
+from lit_cp.compat import lightning_compat
+from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.parallel import rng
+
+Owed = Literal["nothing", "validation", "end of batch", "end of epoch"]  # what Lightning had still to do
+
+
+@dataclass(frozen=True)
+class Position:
+    """One rank's place in training, at an optimizer step."""
+
+    epoch: int
+    batches: int  # done in this epoch
+    total_batches: int
+    logger_step: int
+    is_last_batch: bool
+    owed: Owed
+    random: dict[str, Any]
+    epoch_random: list[dict[str, Any]] | None  # when the loader was opened, and at its first batch; None between epochs
+    loaders: list[Any] | None  # if they all have a state_dict
+    data_rank: int
+    data_size: int
+
+
+class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
+    """Swapped in for Lightning's training epoch loop."""
+
+    batch_progress: Any
+    resume_at: Position | None = None
+    opening_random: dict[str, Any] | None = None  # noted as Lightning makes a loader, just before it opens it
+    changed_data: Sequence[str] = ()  # how the data differs from that of the checkpoint being resumed
+    _epoch_random: list[dict[str, Any]]
+    _last_step: Position | None = None
+    _owed: Owed = "nothing"
+    _loaders_before_fetch: list[Any] | None = None
+
+    @property
+    def strategy(self) -> Any:
+        return self.trainer.strategy
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        resume_at, self.resume_at = self.resume_at, None
+        self._epoch = self.trainer.current_epoch
+        if resume_at is not None and resume_at.epoch_random is not None:
+            super().on_run_start(data_fetcher)
+            self._move_to(resume_at, data_fetcher)
+            return
+        opened = self.opening_random if self._epoch == 0 and self.opening_random else self.random_state()
+        super().on_run_start(data_fetcher)
+        self._epoch_random = [opened, self.random_state()]
+        self._loaders_before_fetch = None
+
+    def advance(self, data_fetcher: Any) -> None:
+        decision = self.strategy.between_batches()
+        self._owed = "nothing"
+        if not self.strategy.gradients_pending:
+            self._last_step = self._position()
+        self.strategy.act_on(decision)  # it may save, and so follows the position
+        if data_fetcher.length is None:
+            self._loaders_before_fetch = self._loader_states()
+        self._owed = "validation"
+        super().advance(data_fetcher)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        self._owed = "end of batch"
+        super().on_advance_end(data_fetcher)
+        self._owed = "nothing"
+
+    def note_final_position(self) -> None:
+        """For a checkpoint that is saved after `fit`, when the loaders have forgotten where they were."""
+        if self._last_step is not None and not self.strategy.gradients_pending:
+            self._last_step = self._position()
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning's own handling of signals is off; see `between_batches`."""
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        state = super().on_save_checkpoint()
+        if self._last_step is not None:
+            mid_step = (
+                self.strategy.gradients_pending or self.batch_progress.total.ready > self.batch_progress.total.processed
+            )
+            now = self._position() if lightning_compat.training_fetcher(self.trainer) is not None else self._last_step
+            position = self._last_step if mid_step else self._after_epoch(now)  # gradients are not saved
+            state["positions"] = gather_objects(vars(position), self.strategy.mesh.world)
+            state["metrics"] = {name: value.cpu() for name, value in self.trainer.callback_metrics.items()}
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Set the counters to the start of the saved epoch, as in a run that was never restarted."""
+        position = self.resume_at = self._my_position([Position(**saved) for saved in state["positions"]])
+        if self.changed_data and not self._has_steps_left(position):
+            raise self._nothing_to_train(f"the data has changed ({'; '.join(self.changed_data)})")
+        fit_loop = self.trainer.fit_loop
+        for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+            _set(tracker, position.epoch)
+        _set(self.batch_progress.total, position.total_batches)
+        self.batch_progress.reset_on_run()
+        self._batches_that_stepped = position.logger_step
+        lightning_compat.forget_restart(self.trainer)
+        self.trainer.num_sanity_val_steps = 0
+        self.trainer.callback_metrics.update(state["metrics"])  # plateau schedulers and checkpoints monitor them
+
+    def resume_between_epochs(self) -> None:
+        """Runs before the next epoch's hooks, which may draw random numbers."""
+        position = self.resume_at
+        if position is None or position.epoch_random is not None:
+            return
+        if position.loaders is not None:
+            self._open_loaders_at(position.loaders, lightning_compat.training_fetcher(self.trainer))
+        if position.owed == "end of epoch":
+            epochs: Any = self.trainer.fit_loop.epoch_progress.current
+            epochs.processed -= 1
+            self.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            epochs.processed += 1
+        self._set_random_state(position.random)
+
+    def _move_to(self, position: Position, fetcher: Any) -> None:
+        assert position.epoch_random is not None
+        self._epoch_random = position.epoch_random
+        if any(getattr(loader, "persistent_workers", False) for loader in self._loaders()):
+            rank_zero_warn(
+                "Persistent workers' random streams are not saved, so random augmentation resumes differently."
+            )
+        reached = self._read_up_to(position, fetcher)
+        self.strategy.startup.meet()
+        if not all(gather_objects(reached, self.strategy.mesh.world)):
+            shorter = f"the checkpoint is {position.batches} batch(es) into its epoch, and this run's data has no more"
+            position = replace(position, is_last_batch=True, loaders=None, owed="nothing")
+            if not self._has_steps_left(position):
+                raise self._nothing_to_train(shorter)
+            rank_zero_warn(f"Training goes on with the next epoch, since {shorter}.")
+        self._loaders_before_fetch = position.loaders
+        self._set_random_state(position.random)
+        _set(self.batch_progress.current, position.batches)
+        self.batch_progress.is_last_batch = position.is_last_batch
+        self._last_step = position
+        if position.owed != "nothing":
+            self._skip_next_val = position.owed != "validation"
+            self.on_advance_end(fetcher)
+
+    def _read_up_to(self, position: Position, fetcher: Any) -> bool:
+        """False if the data has become too short for the epoch to go on from there."""
+        assert position.epoch_random is not None
+        ends_sooner = position.batches >= self.trainer.num_training_batches and not position.is_last_batch
+        if ends_sooner or position.batches > self.trainer.num_training_batches:
+            return not ends_sooner
+        self._set_random_state(position.epoch_random[0])
+        if position.loaders is not None:
+            self._open_loaders_at(position.loaders, fetcher)
+            fetcher.fetched += position.batches
+        elif not position.is_last_batch:  # read the epoch's batches again, and drop them
+            iter(fetcher)
+            self._set_random_state(position.epoch_random[1])
+            for _ in islice(iter(fetcher.__next__, None), position.batches):
+                pass
+        return position.is_last_batch or not fetcher.done
+
+    def _has_steps_left(self, position: Position) -> bool:
+        next_epoch = position.epoch + (position.is_last_batch and position.epoch_random is not None)
+        max_steps, max_epochs = self.trainer.max_steps, self.trainer.max_epochs or -1
+        return not (0 <= max_steps <= self.global_step or 0 <= max_epochs <= next_epoch)
+
+    def _nothing_to_train(self, reason: str) -> ValueError:
+        return ValueError(
+            f"Resuming {self.trainer.ckpt_path} at step {self.global_step} would train no step, and {reason}. Raise "
+            "max_steps or max_epochs; or, to start on new data, export the checkpoint and train that in a new folder."
+        )
+
+    def _position(self) -> Position:
+        fetcher: Any = lightning_compat.training_fetcher(self.trainer)
+        reads_ahead = fetcher is not None and fetcher.length is None  # Lightning does, to see an unsized loader end
+        return Position(
+            epoch=self._epoch,
+            batches=self.batch_progress.current.processed,
+            total_batches=self.batch_progress.total.processed,
+            logger_step=self._batches_that_stepped,
+            is_last_batch=self.batch_progress.is_last_batch or self._num_ready_batches_reached(),
+            owed=self._owed,
+            random=self.random_state(),
+            epoch_random=self._epoch_random,
+            loaders=self._loaders_before_fetch if reads_ahead else self._loader_states(),
+            data_rank=dist.get_rank(self.strategy.mesh.data),
+            data_size=self.strategy.mesh.data.size(),
+        )
+
+    def _after_epoch(self, position: Position) -> Position:
+        """Lightning also ends an epoch that max_steps cut short. That one is resumed from inside."""
+        epochs: Any = self.trainer.fit_loop.epoch_progress.total
+        if self.trainer.current_epoch == position.epoch or not position.is_last_batch:
+            return position
+        owed: Owed = "end of epoch" if epochs.completed < epochs.processed else "nothing"
+        return replace(position, epoch=position.epoch + 1, batches=0, epoch_random=None, owed=owed)
+
+    def _my_position(self, saved: list[Position]) -> Position:
+        mesh = self.strategy.mesh
+        rank, size, old_size = dist.get_rank(mesh.data), mesh.data.size(), saved[0].data_size
+        if size == old_size:
+            same_ranks = len(saved) == mesh.world.size()
+            return saved[dist.get_rank()] if same_ranks else next(p for p in saved if p.data_rank == rank)
+        position = next(p for p in saved if p.data_rank == rank % old_size)
+        window = self.trainer.accumulate_grad_batches
+        batches = position.batches * old_size // size // window * window
+        rank_zero_warn(
+            f"The checkpoint has data-parallel size {old_size} and this run has {size}, so a step now sees another "
+            f"number of samples and the run is not the same one. Weights, optimizer and schedule carry over, and the "
+            f"epoch goes on from batch {batches}, after about as many samples as were seen."
+        )
+        owed = "end of batch" if position.owed == "validation" else position.owed
+        return replace(position, batches=batches, loaders=None, owed=owed)
+
+    def _loaders(self) -> list[Any]:
+        return lightning_compat.training_loaders(self.trainer)
+
+    def _loader_states(self) -> list[Any] | None:
+        stateful = all(hasattr(loader, "load_state_dict") for loader in self._loaders())
+        return [loader.state_dict() for loader in self._loaders()] if stateful else None
+
+    def _open_loaders_at(self, states: list[Any], fetcher: Any) -> None:
+        for loader, state in zip(self._loaders(), states):
+            loader.load_state_dict(state)
+        iter(fetcher)
+
+    def random_state(self, loaders: list[Any] | None = None) -> dict[str, Any]:
+        generators = _generators(self._loaders() if loaders is None else loaders)
+        states = lightning_compat.collect_rng_states(include_cuda=False)
+        if "numpy" in states:  # torch.load's default refuses an array
+            states["numpy"] = tuple(x.tolist() if hasattr(x, "tolist") else x for x in states["numpy"])
+        return {
+            "global": states,
+            "torch": rng.get_state(self.strategy.root_device),
+            "loaders": [generator.get_state() for generator in generators],
+        }
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        lightning_compat.set_rng_states(state["global"])
+        rng.set_state(state["torch"], self.strategy.root_device)
+        for generator, saved in zip(_generators(self._loaders()), state["loaders"]):
+            generator.set_state(saved)
+
+
+def _generators(loaders: list[Any]) -> list[torch.Generator]:
+    """Those that loaders and their samplers keep for themselves."""
+    samplers = [getattr(h, "sampler", None) for x in loaders for h in (x, getattr(x, "batch_sampler", None))]
+    wrapped = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
+    found = [getattr(holder, "generator", None) for holder in (*loaders, *samplers, *wrapped)]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _set(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count

@@ -1,1 +1,0 @@
-"""The anatomy of a model, and what is applied to it. Nothing here knows a library of models."""

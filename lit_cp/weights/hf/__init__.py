@@ -1,0 +1,1 @@
+"""Read the weights of Hugging Face models and peft's adapters by shards."""
