@@ -110,13 +110,13 @@ def count(config: PreTrainedConfig, options: Options, tokens: int, hardware: Har
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(fusion, "BACKEND", counter.backend))
         stack.enter_context(mock.patch.object(fusion, "difference", lambda *args: None))  # there are no values
-        anatomy = stack.enter_context(empty_rank(model, setting, ranks // ulysses, ulysses, "bf16-mixed"))
+        spec = stack.enter_context(empty_rank(model, setting, ranks // ulysses, ulysses, "bf16-mixed"))
 
         def crossing(forward: str, backward: str, hidden: Tensor) -> None:
             counter.part = forward
             hidden.register_hook(lambda _: setattr(counter, "part", backward))
 
-        layers = [block.module for block in anatomy.blocks]
+        layers = [block.module for block in spec.blocks]
         layers[0].register_forward_pre_hook(lambda _, args: crossing("layers", "head", args[0]))
         layers[-1].register_forward_hook(lambda _, args, out: crossing("head", "layers", out))
         for _ in range(2):  # the first step compiles and measures
@@ -127,11 +127,11 @@ def count(config: PreTrainedConfig, options: Options, tokens: int, hardware: Har
                 with torch.autocast("cpu", cache_enabled=False):
                     loss = model(input_ids=ids, labels=ids).loss
                 loss.backward()
-    mine, head = tokens / ranks, anatomy.head.parameters if anatomy.head else 0
+    mine, head = tokens / ranks, spec.head.parameters if spec.head else 0
     return Counts(
         counter.traffic["layers"] / mine / len(layers),
         counter.traffic["head"] / mine,
         counter.flops["head"] / (6 * head * mine),
-        counter.flops["layers"] / (6 * (anatomy.active_parameters - head) * mine),
+        counter.flops["layers"] / (6 * (spec.active_parameters - head) * mine),
         " ".join(said),
     )

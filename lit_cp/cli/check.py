@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
     from lit_cp.compat.transformers_compat import has_lora_variant
     from lit_cp.finetune.pretrained import add_lora, empty_model, load_config
     from lit_cp.models.hf.describe import describe
-    from lit_cp.models.hf.verify import find_fusion_fault, prove
+    from lit_cp.models.hf.verify import find_fusion_fault, verify_model
     from lit_cp.models.hf.verify_tensor_parallel import find_tensor_faults
     from lit_cp.plan.degrees import require_size
 
@@ -30,18 +30,18 @@ def main(arguments: list[str]) -> None:
     model = add_lora(empty_model(config, trusted), chosen.get("lora"))
     adapted = ", with LoRA" if "lora" in chosen else ""
     print(f"{chosen['name']}: {type(model).__name__}, model type {config.model_type}{adapted}")
-    proof, anatomy = prove(model), describe(model)
-    print(textwrap.indent(str(anatomy.without([claim for claim, _ in proof.doubted])), "  "))
-    if proof.fault:
-        print(f"context parallelism: refused, since {proof.fault}")
+    verification, spec = verify_model(model), describe(model)
+    print(textwrap.indent(str(spec.without([optimisation for optimisation, _ in verification.rejected])), "  "))
+    if verification.fault:
+        print(f"context parallelism: refused, since {verification.fault}")
         sys.exit(1)
     print("context parallelism: exact")
-    for claim, effect in proof.doubted:
-        print(f"  without its {claim}: otherwise {effect}")
+    for optimisation, effect in verification.rejected:
+        print(f"  without its {optimisation}: otherwise {effect}")
     faults = find_tensor_faults(model, options.tensor_parallel_size)
     # `faults` maps each kind of layer to the reason that it cannot be sharded, or to None.
     verdict = "exact" if None in faults.values() else "no layer can be sharded, so use tensor_parallel_size=1"
-    sharded = [region for region in anatomy.regions if faults.get(region.kind, "") is None]
+    sharded = [region for region in spec.regions if faults.get(region.kind, "") is None]
     if any(has_lora_variant(region.child(name)) for region in sharded for name in region.styles):
         verdict, faults = "refused, since only plain LoRA is exact under it", {}
     print(f"tensor parallelism over {options.tensor_parallel_size} ranks: {verdict}")

@@ -65,20 +65,20 @@ def main(arguments: list[str]) -> None:
         )
         sys.exit(f"Nothing fits, by estimate. Add devices, {more}.")
     _print_table(found, given)
-    if estimator.has_tower:
+    if estimator.has_vision_encoder:
         print("\nThe vision tower's weights are counted. Its activations depend on the images, and are not.")
     _print_config(found[0], given, chosen)
 
 
 def _build(chosen: dict[str, Any], config: Any) -> Any:
     """The model that `lit-cp fit` would train, on the meta device."""
-    from lit_cp.finetune.pretrained import add_lora, empty_model, freeze_towers
+    from lit_cp.finetune.pretrained import add_lora, empty_model, freeze_vision_encoders
 
     with_tower = chosen.get("with_tower", False) or chosen.get("freeze_tower", False)
     model = empty_model(config, chosen.get("trust_remote_code", False), with_tower=with_tower)
     add_lora(model, chosen.get("lora"))
     if chosen.get("freeze_tower"):
-        freeze_towers(model)
+        freeze_vision_encoders(model)
     return model
 
 

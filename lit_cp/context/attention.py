@@ -48,7 +48,7 @@ def attention(
         sinks=None if sinks is None else sinks.to(q.device, accumulation_dtype(q.dtype)).repeat(batch),
         seed=torch.randint(2**62, (), device="cpu") + apart if dropout_p else None,
         mask=layout.mask_table,
-        dealt_by=layout.dealt_by_table,
+        balanced_by=layout.balanced_by_table,
         group=layout.group.name,
         ulysses_size=layout.ulysses_size,
         ring_tokens=layout.ring_tokens,

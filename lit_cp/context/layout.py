@@ -46,16 +46,16 @@ class Layout:
         mask, ulysses_size = mask or Mask.of(bounds, causal), ulysses_size or group.ulysses_size
         self.group, self.bounds, self.causal, self.mask = group, bounds, causal, mask
         self.seq_len, self.ulysses_size = bounds[-1], ulysses_size
-        dealt_by = mask.within(group.expected.window)
+        balanced_by = mask.within(group.expected.window)
         self.mask_table = table_of(mask)
-        self.dealt_by_table = self.mask_table.clone() if dealt_by is mask else table_of(dealt_by)
-        owned = partition(dealt_by, group.size // ulysses_size)
+        self.balanced_by_table = self.mask_table.clone() if balanced_by is mask else table_of(balanced_by)
+        owned = partition(balanced_by, group.size // ulysses_size)
         ring_tokens = [sum(map(len, held)) for held in owned]
         self.sizes = [size for tokens in ring_tokens for size in even_sizes(tokens, ulysses_size)]
         self.local_tokens, self.ring_tokens = self.sizes[group.rank], ring_tokens[group.rank // ulysses_size]
-        self._dealt_by, self._owned = dealt_by, owned
+        self._balanced_by, self._owned = balanced_by, owned
         self.implied = Implied()
-        self._record = file_record(self.mask_table, self.dealt_by_table, mask, dealt_by, self.implied)
+        self._record = file_record(self.mask_table, self.balanced_by_table, mask, balanced_by, self.implied)
         self._agreed: set[Hashable] = set()
         self._derived: dict[Hashable, Any] = {}
 
@@ -102,7 +102,7 @@ class Layout:
         other = copy.copy(self)
         other.mask, other.mask_table = mask, table_of(mask)
         implied = self.implied if is_implied else Implied()
-        other._record = file_record(other.mask_table, self.dealt_by_table, mask, self._dealt_by, implied)
+        other._record = file_record(other.mask_table, self.balanced_by_table, mask, self._balanced_by, implied)
         return other
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:

@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     sinks: Tensor | None
     seed: Tensor | None
     mask: Tensor
-    dealt_by: Tensor  # the mask by whose cost the tokens were shared out
+    balanced_by: Tensor  # the mask by whose cost the tokens were shared out
     group: str
     ulysses_size: int
     ring_tokens: int
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 
 
 _SETTINGS = (
-    "Tensor? sinks, Tensor? seed, Tensor mask, Tensor dealt_by, str group, SymInt ulysses_size, SymInt ring_tokens, "
+    "Tensor? sinks, Tensor? seed, Tensor mask, Tensor balanced_by, str group, SymInt ulysses_size, SymInt ring_tokens, "
     "SymInt batch, SymInt heads, SymInt kv_heads, SymInt? window, float scale, float? softcap, float dropout_p"
 )
 _TENSOR_SETTINGS = 4
@@ -76,7 +76,7 @@ def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _ring(settings: Settings, q: Tensor, v: Tensor, is_backward: bool) -> Ring:
     group, stride = GROUPS[settings.group], settings.ulysses_size
-    record = record_of(settings.mask, settings.dealt_by)
+    record = record_of(settings.mask, settings.balanced_by)
     record.implied.backward_has_run |= is_backward
     if group.size > 1 and not (record.implied.backward if is_backward else record.implied.forward):
         _agree_once("attention's backward" if is_backward else "attention", record, settings, q, v)
@@ -86,7 +86,7 @@ def _ring(settings: Settings, q: Tensor, v: Tensor, is_backward: bool) -> Ring:
     kernels = kernels_for(group, kind)
     if (key := (settings.window, q.device.type)) not in record.plans:
         mask, ranks, rank = record.mask.within(settings.window), group.size // stride, group.rank // stride
-        record.plans[key] = plan(record.dealt_by, mask, ranks, rank, rows_a_step(q.device.type))
+        record.plans[key] = plan(record.balanced_by, mask, ranks, rank, rows_a_step(q.device.type))
     my_plan = record.plans[key]
     return Ring(group.posts(stride)[0], group.size, group.rank, stride, my_plan, kernels, softmax, group.fp8)
 

@@ -37,44 +37,46 @@ class MaskRecord:
     """What all attention calls under one mask share. It holds no table, or that would never be freed."""
 
     mask: Mask
-    dealt_by: Mask  # the mask by whose cost the tokens were shared out
+    balanced_by: Mask  # the mask by whose cost the tokens were shared out
     mask_bytes: bytes
-    dealt_by_bytes: bytes
+    balanced_by_bytes: bytes
     implied: Implied
     agreed: set[Hashable] = field(default_factory=set)  # the operations and options that ranks have compared
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
     def layout_facts(self, operation: str, ulysses_size: int) -> dict[str, Any]:
-        return {"the operation": operation, **self._dealt_by_facts, "ulysses_size": ulysses_size}
+        return {"the operation": operation, **self._balanced_by_facts, "ulysses_size": ulysses_size}
 
     @cached_property
     def mask_fact(self) -> LongFact:
         return LongFact(checksum(self.mask_bytes), self.mask.slices)
 
     @cached_property
-    def _dealt_by_facts(self) -> dict[str, Any]:
-        bounds, slices = self.dealt_by.bounds, self.dealt_by.slices
+    def _balanced_by_facts(self) -> dict[str, Any]:
+        bounds, slices = self.balanced_by.bounds, self.balanced_by.slices
         return {
-            "the sequence length (seq_len)": self.dealt_by.tokens,
+            "the sequence length (seq_len)": self.balanced_by.tokens,
             "the document bounds (cu_seqlens, chunk)": LongFact(checksum(np.array(bounds).tobytes()), bounds),
-            "the layout's mask (causal, bidirectional, window)": LongFact(checksum(self.dealt_by_bytes), slices),
+            "the layout's mask (causal, bidirectional, window)": LongFact(checksum(self.balanced_by_bytes), slices),
         }
 
 
 _records: WeakKeyDictionary[torch.UntypedStorage, MaskRecord] = WeakKeyDictionary()  # each lives with its table
 
 
-def file_record(table: Tensor, dealt_by_table: Tensor, mask: Mask, dealt_by: Mask, implied: Implied) -> MaskRecord:
+def file_record(
+    table: Tensor, balanced_by_table: Tensor, mask: Mask, balanced_by: Mask, implied: Implied
+) -> MaskRecord:
     """Make the record that `record_of` finds for these tables."""
-    record = MaskRecord(mask, dealt_by, table.numpy().tobytes(), dealt_by_table.numpy().tobytes(), implied)
+    record = MaskRecord(mask, balanced_by, table.numpy().tobytes(), balanced_by_table.numpy().tobytes(), implied)
     _records[table.untyped_storage()] = record
     return record
 
 
-def record_of(table: Tensor, dealt_by_table: Tensor) -> MaskRecord:
+def record_of(table: Tensor, balanced_by_table: Tensor) -> MaskRecord:
     if (record := _records.get(table.untyped_storage())) is not None:
         return record
-    return file_record(table, dealt_by_table, mask_of(table), mask_of(dealt_by_table), Implied())
+    return file_record(table, balanced_by_table, mask_of(table), mask_of(balanced_by_table), Implied())
 
 
 def table_of(mask: Mask) -> Tensor:

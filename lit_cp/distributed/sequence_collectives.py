@@ -17,7 +17,7 @@ from lit_cp.distributed.tensor_collectives import cross
 _Move = Literal["own", "joined", "summed"]
 
 
-class RowGroup:
+class SequenceGroup:
     """Ranks that hold equal, consecutive shares of one dimension."""
 
     _on_nccl = False  # for subclasses that have no process group
@@ -69,11 +69,11 @@ class RowGroup:
         dist.all_to_all_single(out, x, group=self.process_group)
         return out
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "RowGroup":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SequenceGroup":
         return self
 
 
-def _moved(move: _Move, x: Tensor, group: RowGroup, dim: int) -> Tensor:
+def _moved(move: _Move, x: Tensor, group: SequenceGroup, dim: int) -> Tensor:
     rows = x.movedim(dim, 0)
     if move == "own":
         count = len(rows) // group.size
@@ -85,7 +85,14 @@ def _moved(move: _Move, x: Tensor, group: RowGroup, dim: int) -> Tensor:
 class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, done: Tensor | None, group: RowGroup, dim: int, move: _Move, back: _Move, factor: float
+        ctx: Any,
+        x: Tensor,
+        done: Tensor | None,
+        group: SequenceGroup,
+        dim: int,
+        move: _Move,
+        back: _Move,
+        factor: float,
     ) -> Tensor:
         ctx.group, ctx.dim, ctx.back, ctx.factor = group, dim, back, factor
         return (_moved(move, x, group, dim) if done is None else done).detach()  # no view, so it can be written to

@@ -22,10 +22,10 @@ from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.experts import dispatch_tokens
 from lit_cp.models.hf.scan_kernels import Kernels
 from lit_cp.models.hf.shard import shard_model
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting
-from lit_cp.parallel.model_spec import Anatomy
-from lit_cp.parallel.sequence_parallel import Shares
+from lit_cp.parallel.model_spec import ModelSpec
+from lit_cp.parallel.sequence_parallel import SequenceParallel
 from lit_cp.plan.schedule import Rows
 from lit_cp.weights import materialize
 
@@ -51,29 +51,33 @@ def tensor_slice(config: PreTrainedConfig, ranks: int, build: Build = causal_lm)
 
 
 @contextmanager
-def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int, precision: str) -> Iterator[Anatomy]:
+def empty_rank(
+    model: PreTrainedModel, setting: Setting, ring: int, ulysses: int, precision: str
+) -> Iterator[ModelSpec]:
     """Shards `model`, which is on the meta device, in place. It can be called inside the block."""
     if precision == "bf16-true" or setting.options.gather_bf16:
         materialize.cast(model, torch.bfloat16)
-    anatomy = describe(model.train())
+    spec = describe(model.train())
     options, on_gpu = setting.options, setting.sized_for == "cuda"
     ranks, experts = options.tensor_parallel_size, options.expert_parallel_size
-    for part in anatomy.routed:
+    for part in spec.routed:
         for name, whole in list(part.named_parameters()):
             setattr(part, name, nn.Parameter(whole[: len(whole) // experts], whole.requires_grad))
     _drop_storage(model)
     rows = SilentRows(ranks, on_gpu) if ranks > 1 else None
     shares = (
-        Shares(rows, dict.fromkeys(r.module for r in anatomy.regions)) if rows and options.sequence_parallel else None
+        SequenceParallel(rows, dict.fromkeys(r.module for r in spec.regions))
+        if rows and options.sequence_parallel
+        else None
     )
-    shard_model(anatomy, SilentGroup(ring * ulysses, ulysses, options.fp8), Gate(), setting, shares)
+    shard_model(spec, SilentGroup(ring * ulysses, ulysses, options.fp8), FsdpRoot(), setting, shares)
     if experts > 1:
-        dispatch_tokens(anatomy, SilentExperts(experts), lambda: None if shares else rows)
+        dispatch_tokens(spec, SilentExperts(experts), lambda: None if shares else rows)
 
     def scan(kernels: Kernels, family: object, tensors: list[Tensor], runs: Rows, initial: object) -> Any:
         return AllocatingScan.apply(on_gpu, len(runs.runs), *tensors)
 
-    for block in anatomy.blocks:
+    for block in spec.blocks:
         for parameter in block.module.parameters():  # FSDP reduces a block's gradients away at once
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -87,7 +91,7 @@ def empty_rank(model: PreTrainedModel, setting: Setting, ring: int, ulysses: int
             (cross_entropy, "has_widening_product", lambda device: widens),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
-        yield anatomy
+        yield spec
 
 
 def _as_one_expert(x: Tensor, experts: Tensor, offs: Tensor) -> Tensor:

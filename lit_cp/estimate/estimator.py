@@ -121,7 +121,7 @@ class Estimator:
             raise ValueError("The model's attention heads are not known, so it cannot be estimated.")
         attention = whole.attention or Mixer(whole.model, "attention", 1, 1, 0)
         self.heads, self.kv_heads, self.head_dim = attention.heads, attention.kv_heads, attention.head_dim
-        self.hidden_size, self.has_tower = config.get_text_config().hidden_size, bool(whole.tower)
+        self.hidden_size, self.has_vision_encoder = config.get_text_config().hidden_size, bool(whole.vision_stacks)
 
     def room(self, options: Options) -> float:
         """What `activation_checkpointing="auto"` would find free for the layers' activations, in bytes."""
@@ -131,20 +131,20 @@ class Estimator:
 
     def _weights(self, options: Options) -> _Weights:
         tensor, experts, devices = options.tensor_parallel_size, options.expert_parallel_size, self.hardware.devices
-        anatomy = self._slice(tensor)
+        spec = self._slice(tensor)
         shards = (
             expert_shards(options, devices),
             devices // tensor if options.shard_size == "auto" else options.shard_size,
         )
         stored = 2 if self.precision == "bf16-true" else 4
         gathered = 2 if options.gather_bf16 else stored
-        root, buffers = gathered_bytes(anatomy.model, anatomy.blocks, gathered, stored, experts)
-        dealt = {p for part in anatomy.routed for p in part.parameters() if experts > 1}
+        root, buffers = gathered_bytes(spec.model, spec.blocks, gathered, stored, experts)
+        dealt = {p for part in spec.routed for p in part.parameters() if experts > 1}
 
         def sizes(parameters: set[nn.Parameter]) -> tuple[float, float]:
             return sum(map(torch.numel, parameters & dealt)) / experts, sum(map(torch.numel, parameters - dealt))
 
-        parameters = set(anatomy.model.parameters())
+        parameters = set(spec.model.parameters())
         trained = {p for p in parameters if p.requires_grad}
 
         def pinned_bytes(parameter: nn.Parameter) -> int:
@@ -179,24 +179,24 @@ class Estimator:
     def _traffic_and_time(self, options: Options, seq_len: int, held: _Weights, offloaded: int) -> tuple[float, float]:
         machine, tensor, experts = self.hardware, options.tensor_parallel_size, options.expert_parallel_size
         context, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
-        anatomy, tokens, width = self._slice(tensor), -(-seq_len // context), 4 if self.precision == "32-true" else 2
+        spec, tokens, width = self._slice(tensor), -(-seq_len // context), 4 if self.precision == "32-true" else 2
         again = options.recomputes and options.activation_checkpointing != "keep_attention"
         attention = traffic(Layer(self.heads // tensor, self.kv_heads // tensor), context, ulysses)
-        per_head = tokens * self.head_dim * width * sum(mixer.kind == "attention" for mixer in anatomy.mixers)
+        per_head = tokens * self.head_dim * width * sum(mixer.kind == "attention" for mixer in spec.mixers)
         exchanged, fetched = attention.ulysses * per_head * (1 + again / 2), attention.ring * per_head * (1 + again / 3)
         rows = (4 + 2 * options.recomputes) * tokens * self.hidden_size * width  # two trips in each pass
-        reduced = rows * 2 * (tensor - 1) / tensor * sum(map(len, anatomy.stacks))
-        dispatched = rows / tensor * (experts - 1) / experts * sum(block.choices for block in anatomy.blocks)
+        reduced = rows * 2 * (tensor - 1) / tensor * sum(map(len, spec.stacks))
+        dispatched = rows / tensor * (experts - 1) / experts * sum(block.choices for block in spec.blocks)
 
         def link(ranks: int) -> float:
             return machine.node_link if ranks <= machine.devices_per_node else machine.network_link
 
-        active = anatomy.active_parameters
+        active = spec.active_parameters
         if options.sequence_parallel:  # tensor ranks share everything but the mixers that stay whole
-            whole = (p for mixer in anatomy.mixers if mixer.kind != "attention" for p in mixer.module.parameters())
+            whole = (p for mixer in spec.mixers if mixer.kind != "attention" for p in mixer.module.parameters())
             active = (self._slice(1).active_parameters + (tensor - 1) * sum(map(torch.numel, whole))) / tensor
         flops = (4 + 2 * sum(held.trained) / sum(held.parameters) + 2 * options.recomputes) * active * tokens
-        flops += (3.5 + again) * anatomy.attention_flops(seq_len) / context
+        flops += (3.5 + again) * spec.attention_flops(seq_len) / context
         hidden = fetched / link(context * tensor) + held.sent / link(held.shards[1] * tensor)
         copied = (2 * offloaded + options.cpu_offload * held.stored * held.held(2, 1)) / machine.host_link
         seconds = max(flops / machine.flops, hidden, copied) + exchanged / STAGES / link(ulysses * tensor)
@@ -258,10 +258,10 @@ class Estimator:
 
     def _bound(self, options: Options) -> float:
         """A length beyond which nothing fits, from the weights and what the layers must keep. It needs no trace."""
-        held, anatomy = self._weights(options), self._slice(options.tensor_parallel_size)
+        held, spec = self._weights(options), self._slice(options.tensor_parallel_size)
         room = USABLE * self.hardware.memory - held.working - held.state * (not options.cpu_offload)
         share = options.tensor_parallel_size if options.sequence_parallel else 1
-        layers = [block for stack in anatomy.stacks for block in stack]  # a vision tower's see no text
+        layers = [block for stack in spec.stacks for block in stack]  # a vision tower's see no text
         values = self.hidden_size / share * (1 if options.activation_offload else len(layers))
         if not options.recomputes:
             values = sum(block.width for block in layers) / share / 2

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.distributed.exchange import Post, Shape, nowhere
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.kernels.base import Kernel
 from lit_cp.parallel.expert_parallel import ExpertGroup
 
@@ -37,7 +37,7 @@ class SilentGroup(ContextParallelGroup):
         return nowhere, nowhere
 
 
-class SilentRows(RowGroup):
+class SilentRows(SequenceGroup):
     def __init__(self, size: int, on_gpu: bool) -> None:
         self.size, self.rank, self._on_gpu = size, 0, on_gpu
 

@@ -24,7 +24,7 @@ from lit_cp.models.hf.probe_model import structure
 from lit_cp.parallel import tiling
 from lit_cp.parallel.activation_checkpointing import LARGEST_AHEAD
 from lit_cp.parallel.layers import Setting
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import is_stack, outermost, wrap_forward
 from lit_cp.parallel.options import Options
 from lit_cp.parallel.pinned_memory import Allocation, Arena
@@ -44,7 +44,7 @@ class Activations:
 
 
 def trace(
-    anatomy: Anatomy,
+    spec: ModelSpec,
     options: Options,
     tokens: int,
     ring: int,
@@ -59,7 +59,7 @@ def trace(
     One layer of each kind is run, and each further one keeps what the first of its kind kept. Likewise, two tiles show
     the peak of any number, and four ring steps that of any ring. `needs` remembers attention's between traces.
     """
-    model, kinds = _first_layers(anatomy)
+    model, kinds = _first_layers(spec)
     ring = min(ring, 4)
     on_gpu = device_type == "cuda"
     fusion = AssumedFusion() if options.fuse is True or (options.fuse == "auto" and on_gpu) else None
@@ -116,10 +116,10 @@ def _skipped(
     return hidden_states if results[kind] is None else (hidden_states, *results[kind])
 
 
-def _first_layers(anatomy: Anatomy) -> tuple[Any, list[int]]:
+def _first_layers(spec: ModelSpec) -> tuple[Any, list[int]]:
     """A copy that ends once it has every kind of layer, and for each of the model's layers the first that is alike."""
-    blocks = [block.kind for stack in anatomy.stacks for block in stack]
-    kinds, model = [blocks.index(kind) for kind in blocks], structure(anatomy.model)
+    blocks = [block.kind for stack in spec.stacks for block in stack]
+    kinds, model = [blocks.index(kind) for kind in blocks], structure(spec.model)
     for _, stack in outermost(model, is_stack):
         del stack[max(kinds) + 1 :]
     return copy.deepcopy(model), kinds

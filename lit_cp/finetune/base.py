@@ -17,7 +17,7 @@ from lit_cp.compat.transformers_compat import commit_of
 from lit_cp.finetune.export import companions
 from lit_cp.finetune.meter import StepMeter
 from lit_cp.finetune.optimizers import build_optimizer
-from lit_cp.finetune.pretrained import build_model, freeze_towers, load_config
+from lit_cp.finetune.pretrained import build_model, freeze_vision_encoders, load_config
 from lit_cp.finetune.schedules import Schedule, is_class, named_schedule, rate_factor
 from lit_cp.strategy.trainer import ContextParallelStrategy
 
@@ -125,7 +125,7 @@ class FineTuned(LightningModule):
                 raise
             raise ValueError(f"Cannot build the model with {' and '.join(given)}: {error}") from error
         if self.freeze_tower:
-            freeze_towers(self.model)
+            freeze_vision_encoders(self.model)
         if self.name is not None and self.has_trainer and self.trainer.is_global_zero:  # so no save waits for the hub
             self._model_files = companions.of_model(self.name, commit_of(self.config) or self.revision)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_cp.finetune.pretrained import has_tower
+from lit_cp.finetune.pretrained import has_vision_encoder
 
 
 def model_inputs(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def model_inputs(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
     """
     inputs = {name: x for name, x in batch.items() if name not in ("labels", "rejected")}
     if any(name.startswith("pixel_values") for name in inputs):
-        if not has_tower(model):
+        if not has_vision_encoder(model):
             raise ValueError(
                 "The batch has images, and the model has no vision encoder. Name a vision-language model, and "
                 "give its TextData to the Trainer as its datamodule, or set with_tower."

@@ -27,7 +27,7 @@ from transformers import (
 from transformers.utils import CONFIG_NAME, cached_file
 
 from lit_cp.compat import transformers_compat
-from lit_cp.models.hf.describe import towers_in
+from lit_cp.models.hf.describe import vision_encoders_in
 from lit_cp.parallel.modules import hf_models
 from lit_cp.weights.hf.dequantise import quantisation
 from lit_cp.weights.hf.hub import once_a_node
@@ -166,13 +166,13 @@ def _auto_class(config: PreTrainedConfig, with_tower: bool) -> type[AutoModelFor
     return AutoModelForCausalLM
 
 
-def has_tower(model: nn.Module) -> bool:
+def has_vision_encoder(model: nn.Module) -> bool:
     return any(hasattr(type(part), "get_image_features") for part in model.modules())
 
 
-def freeze_towers(model: nn.Module) -> None:
+def freeze_vision_encoders(model: nn.Module) -> None:
     """A projector that stands between a tower and the text decoder is no part of the tower."""
-    if not (towers := [part for inner in hf_models(model).values() for part in towers_in(inner)]):
+    if not (towers := [part for inner in hf_models(model).values() for part in vision_encoders_in(inner)]):
         raise ValueError("model.freeze_tower is set, but the model has no vision tower. Leave it out.")
     for part in towers:
         part.requires_grad_(False)

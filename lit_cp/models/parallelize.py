@@ -13,22 +13,22 @@ from torch import nn
 
 from lit_cp.compat import torch_compat
 from lit_cp.distributed.rank_sync import gather_objects
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.models import plain
 from lit_cp.models.batches import gather_among_peers
-from lit_cp.models.tensor_regions import is_untouched, own_models, prove_shares, regions_to_shard
+from lit_cp.models.tensor_regions import is_untouched, own_models, regions_to_shard, verified_sequence_parallel
 from lit_cp.parallel import expert_parallel, rng, tensor_parallel
-from lit_cp.parallel.auto_checkpointing import SharedRoom
-from lit_cp.parallel.free_memory import Room
+from lit_cp.parallel.auto_checkpointing import SharedFreeMemory
+from lit_cp.parallel.free_memory import FreeMemory
 from lit_cp.parallel.fsdp import shard_parameters
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.fusion import Fusion
 from lit_cp.parallel.layers import Setting
 from lit_cp.parallel.mesh import Mesh
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import hf_models, wrap_forward
 from lit_cp.parallel.options import Options
-from lit_cp.parallel.sequence_parallel import Shares, average_gradients
+from lit_cp.parallel.sequence_parallel import SequenceParallel, average_gradients
 from lit_cp.plan.degrees import require_experts_fit
 from lit_cp.plan.traffic import Layer
 from lit_cp.weights import materialize
@@ -45,8 +45,8 @@ class Parallelized:
 
     mesh: Mesh
     options: Options
-    gate: Gate
-    language_models: list[Anatomy]
+    fsdp_root: FsdpRoot
+    language_models: list[ModelSpec]
     heads: list["ShardedHead"]
     fusion: Fusion
     load: expert_parallel.Load
@@ -59,19 +59,21 @@ def parallelized(module: nn.Module) -> Parallelized | None:
 def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dtype | None = None) -> Parallelized:
     """Changes `module` in place, and does nothing the second time. Every rank of the job must call it."""
     if (done := parallelized(module)) is not None:
-        done.gate.reshard()
+        done.fsdp_root.reshard()
         return done
     _require_experts(described := _describe_models(module), mesh)
-    models = [anatomy for found in described if (anatomy := _proved(found, mesh, options))]
-    rest = plain.describe(module, {anatomy.model for anatomy in models}, with_regions=mesh.degrees.tensor > 1)
-    anatomies = [*models, rest]
-    blocks = [block for anatomy in anatomies for block in anatomy.blocks]
+    models = [spec for found in described if (spec := _verified(found, mesh, options))]
+    rest = plain.describe(module, {spec.model for spec in models}, with_regions=mesh.degrees.tensor > 1)
+    specs = [*models, rest]
+    blocks = [block for spec in specs for block in spec.blocks]
     if options.recomputes and options.keep is not None and not blocks:
         raise ValueError("Activation checkpointing found no layers. Keep the model's blocks in an nn.ModuleList.")
     once, ranks = partial(_on_first_rank, mesh), mesh.degrees.tensor
     regions = regions_to_shard(rest, models, ranks, options, once, _warn)
     candidates = own_models(rest, models) if ranks > 1 and options.sequence_parallel else []
-    sharing = {a.model: prove_shares(a, regions, mesh, once, _warn) for a in candidates if is_untouched(a.model)}
+    sharing = {
+        a.model: verified_sequence_parallel(a, regions, mesh, once, _warn) for a in candidates if is_untouched(a.model)
+    }
     gc.collect()  # the probes' stand-ins have the model's widths, and are held by cycles
     _expect(models, mesh)
     for ulysses_size in mesh.group.ulysses_sizes:  # connect now, while nothing else is in flight
@@ -83,30 +85,35 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, dtype: torch.dt
         materialize.cast(module, dtype)
     edges = {region.module: tensor_parallel.shard_region(region, mesh.tensor, mesh.group) for region in regions}
     shares = {model: make(edges) for model, make in sharing.items() if make is not None}
-    routed = [part for anatomy in models for part in anatomy.routed]
+    routed = [part for spec in models for part in spec.routed]
     for part in routed if mesh.experts is not None else ():
         expert_parallel.distribute(part, mesh.experts["expert"])  # type: ignore[index]
 
-    gate, together = Gate(), partial(gather_objects, group=mesh.peers)
-    gate.compare = lambda use, inputs, value: gather_among_peers(mesh, inputs, value)  # until a strategy takes over
-    fusion, room = Fusion(together, _warn), Room(options, mesh.device, mesh.ranks_per_node, lambda: gate.updates)
+    fsdp_root, together = FsdpRoot(), partial(gather_objects, group=mesh.peers)
+    fsdp_root.compare = lambda use, inputs, value: gather_among_peers(
+        mesh, inputs, value
+    )  # until a strategy takes over
+    fusion, room = (
+        Fusion(together, _warn),
+        FreeMemory(options, mesh.device, mesh.ranks_per_node, lambda: fsdp_root.updates),
+    )
     setting = Setting(options, mesh.device, together, room, _say, _warn, fusion)
     if mesh.experts is not None:
         setting = replace(setting, everyone=partial(gather_objects, group=mesh.world))
-    heads = _wrap(module, models, rest, mesh, gate, setting, shares)
+    heads = _wrap(module, models, rest, mesh, fsdp_root, setting, shares)
     load = expert_parallel.Load(routed)
 
     shard_parameters(module, mesh, options, blocks=blocks)
     materialize.fill_shards(module, unread, mesh, torch.device("cpu") if options.cpu_offload else mesh.device)
     if ranks > 1:
         average_gradients(_seeing_shares(module, models, shares, mesh), mesh)
-    gate.attach(module)
-    room.attach(module, anatomies)
-    done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, gate, models, heads, fusion, load)
+    fsdp_root.attach(module)
+    room.attach(module, specs)
+    done = module.__dict__["_lit_cp"] = Parallelized(mesh, options, fsdp_root, models, heads, fusion, load)
     return done
 
 
-def _describe_models(module: nn.Module) -> list[Anatomy]:
+def _describe_models(module: nn.Module) -> list[ModelSpec]:
     """The Hugging Face models that read text."""
     if not (models := [model for model in hf_models(module).values() if model.main_input_name == "input_ids"]):
         return []
@@ -115,32 +122,32 @@ def _describe_models(module: nn.Module) -> list[Anatomy]:
     return [describe(model) for model in models]
 
 
-def _proved(anatomy: Anatomy, mesh: Mesh, options: Options) -> Anatomy | None:
+def _verified(spec: ModelSpec, mesh: Mesh, options: Options) -> ModelSpec | None:
     """None for a model that runs whole on every rank. That is exact, but right only for a frozen helper."""
     if not options.check_model:
-        return anatomy
-    from lit_cp.models.hf.verify import prove, refusal
+        return spec
+    from lit_cp.models.hf.verify import refusal, verify_model
 
-    model, name = anatomy.model, type(anatomy.model).__name__
-    proof = _on_first_rank(mesh, partial(prove, model, options.recomputes))
-    if proof.fault is not None and any(parameter.requires_grad for parameter in model.parameters()):
-        raise refusal(model, proof.fault)
-    if proof.fault is not None:
-        _warn(f"The frozen {name} runs whole on every rank, since {proof.fault}.")
+    model, name = spec.model, type(spec.model).__name__
+    verification = _on_first_rank(mesh, partial(verify_model, model, options.recomputes))
+    if verification.fault is not None and any(parameter.requires_grad for parameter in model.parameters()):
+        raise refusal(model, verification.fault)
+    if verification.fault is not None:
+        _warn(f"The frozen {name} runs whole on every rank, since {verification.fault}.")
         return None
-    for claim, fault in proof.doubted:
-        _warn(f"{name} trains without its {claim}, which is exact but costs time or memory: otherwise {fault}.")
-    return anatomy.without([claim for claim, _ in proof.doubted])
+    for optimisation, fault in verification.rejected:
+        _warn(f"{name} trains without its {optimisation}, which is exact but costs time or memory: otherwise {fault}.")
+    return spec.without([optimisation for optimisation, _ in verification.rejected])
 
 
 def _wrap(
     module: nn.Module,
-    models: list[Anatomy],
-    rest: Anatomy,
+    models: list[ModelSpec],
+    rest: ModelSpec,
     mesh: Mesh,
-    gate: Gate,
+    fsdp_root: FsdpRoot,
     setting: Setting,
-    shares: dict[nn.Module, Shares],
+    shares: dict[nn.Module, SequenceParallel],
 ) -> list["ShardedHead"]:
     """Context parallelism, and all that is done to each layer."""
     options, heads = setting.options, []
@@ -149,56 +156,56 @@ def _wrap(
     if models:
         from lit_cp.models.hf.passes import Passes
 
-        hooks["passes"] = Passes(gate, mesh.peers.size())
+        hooks["passes"] = Passes(fsdp_root, mesh.peers.size())
     hooks["with_data_ranks"] = lambda x: (
-        [x] if gate.is_holding or mesh.data.size() == 1 else gather_objects(x, mesh.data)
+        [x] if fsdp_root.is_holding or mesh.data.size() == 1 else gather_objects(x, mesh.data)
     )
-    for anatomy in (*models, rest):
-        compiler = _users_compiler(module, anatomy.model)
-        fuses = options.fuse is True or (options.fuse == "auto" and mesh.device.type == "cuda" and anatomy.repeatable)
+    for spec in (*models, rest):
+        compiler = _users_compiler(module, spec.model)
+        fuses = options.fuse is True or (options.fuse == "auto" and mesh.device.type == "cuda" and spec.repeatable)
         own = setting if fuses and compiler is None else replace(setting, fusion=None)
-        for layer in (block.module for block in anatomy.blocks):
+        for layer in (block.module for block in spec.blocks):
             if options.recomputes and getattr(layer, "gradient_checkpointing", False):
                 vars(layer)["gradient_checkpointing"] = False  # transformers' own would recompute a second time
-            if compiler is not None and anatomy is not rest:  # sharding a batch cannot be traced, but its layers can
+            if compiler is not None and spec is not rest:  # sharding a batch cannot be traced, but its layers can
                 layer.forward = compiler(layer.forward)
-        if anatomy is rest:
-            plain.shard_plain(rest, models, mesh, gate, own, own_stream)
+        if spec is rest:
+            plain.shard_plain(rest, models, mesh, fsdp_root, own, own_stream)
         else:
-            heads.append(_shard_model(module, anatomy, mesh, gate, own, shares.get(anatomy.model), hooks))
+            heads.append(_shard_model(module, spec, mesh, fsdp_root, own, shares.get(spec.model), hooks))
     return [head for head in heads if head is not None]
 
 
 def _shard_model(
     module: nn.Module,
-    anatomy: Anatomy,
+    spec: ModelSpec,
     mesh: Mesh,
-    gate: Gate,
+    fsdp_root: FsdpRoot,
     setting: Setting,
-    shares: Shares | None,
+    shares: SequenceParallel | None,
     hooks: dict[str, Any],
 ) -> "ShardedHead | None":
     from lit_cp.models.hf.experts import dispatch_tokens
     from lit_cp.models.hf.shard import shard_model
 
     # Where experts' tokens cross data ranks, the budget needs the reports of all ranks, and not only the peers'.
-    crosses_data_ranks = bool(anatomy.routed) and mesh.experts is not None and mesh.data.size() > 1
+    crosses_data_ranks = bool(spec.routed) and mesh.experts is not None and mesh.data.size() > 1
     if setting.options.keep is None and not crosses_data_ranks:
-        setting = replace(setting, room=SharedRoom(setting.room))
+        setting = replace(setting, room=SharedFreeMemory(setting.room))
         hooks = hooks | {"room": setting.room}
-    boundary, head = shard_model(anatomy, mesh.group, gate, setting, shares, **hooks)
-    if boundary.starts_with_pass:
-        gate.announced_by_pass |= {anatomy.model, *anatomy.boundary, *_adapter_wrappers(module, anatomy.model)}
+    backbone, head = shard_model(spec, mesh.group, fsdp_root, setting, shares, **hooks)
+    if backbone.starts_with_pass:
+        fsdp_root.announced_by_pass |= {spec.model, *spec.backbones, *_adapter_wrappers(module, spec.model)}
     if shares is not None:
         own_stream = partial(rng.on_own_stream, shares.rows.rank, mesh.device)
-        for part in set(anatomy.boundary[-1].modules()) - shares.on_whole_rows(anatomy, with_last=True):
+        for part in set(spec.backbones[-1].modules()) - shares.on_whole_rows(spec, with_last=True):
             if isinstance(part, nn.Dropout):
-                wrap_forward(part, lambda fn, x: own_stream(fn, x) if boundary.is_sharded else fn(x))
+                wrap_forward(part, lambda fn, x: own_stream(fn, x) if backbone.is_sharded else fn(x))
     if mesh.experts is not None:
-        rows = RowGroup(mesh.tensor.get_group()) if mesh.degrees.tensor > 1 else None
+        rows = SequenceGroup(mesh.tensor.get_group()) if mesh.degrees.tensor > 1 else None
         group = expert_parallel.ExpertGroup(mesh.experts.get_group("expert"))
-        dispatches = dispatch_tokens(anatomy, group, lambda: None if shares and boundary.is_sharded else rows)
-        gate.holders += [dispatch.holding_all for dispatch in dispatches]
+        dispatches = dispatch_tokens(spec, group, lambda: None if shares and backbone.is_sharded else rows)
+        fsdp_root.holders += [dispatch.holding_all for dispatch in dispatches]
     return head
 
 
@@ -209,11 +216,11 @@ def _adapter_wrappers(module: nn.Module, model: nn.Module) -> list[nn.Module]:
 
 
 def _seeing_shares(
-    module: nn.Module, models: list[Anatomy], shares: dict[nn.Module, Shares], mesh: Mesh
+    module: nn.Module, models: list[ModelSpec], shares: dict[nn.Module, SequenceParallel], mesh: Mesh
 ) -> list[nn.Module]:
     """The modules whose gradients may differ between tensor ranks. A user's hook may bring any into a model."""
     if not shares:  # adapters see the tokens of this rank's experts
-        holders = (holder for anatomy in models for block in anatomy.blocks for holder in block.experts)
+        holders = (holder for spec in models for block in spec.blocks for holder in block.experts)
         return [] if mesh.experts is None else [part for holder in holders for part in holder.modules()]
     alike = {part for a in models if a.model in shares for part in shares[a.model].on_whole_rows(a)}
     return [part for part in module.modules() if part not in alike]
@@ -230,20 +237,20 @@ def expect_attention(module: nn.Module, mesh: Mesh) -> None:
         _expect(_describe_models(module), mesh)
 
 
-def _expect(models: list[Anatomy], mesh: Mesh) -> None:
+def _expect(models: list[ModelSpec], mesh: Mesh) -> None:
     """Without a model whose heads are known, "auto" stays a ring, which suits any."""
     layers, ranks = [], mesh.degrees.tensor
-    for mixer in (mixer for anatomy in models for mixer in anatomy.mixers if mixer.heads):
+    for mixer in (mixer for spec in models for mixer in spec.mixers if mixer.heads):
         share = ranks if mixer.heads % ranks == mixer.kv_heads % ranks == 0 else 1
         layers.append(Layer(mixer.heads // share, mixer.kv_heads // share, mixer.window))
     if layers:
         mesh.group.expect(layers, max(mesh.ranks_per_node // ranks, 1))
 
 
-def _require_experts(models: list[Anatomy], mesh: Mesh) -> None:
+def _require_experts(models: list[ModelSpec], mesh: Mesh) -> None:
     if mesh.experts is None:
         return
-    routed: list[Any] = [module for anatomy in models for module in anatomy.routed]
+    routed: list[Any] = [module for spec in models for module in spec.routed]
     size = mesh.experts.shape[-1]
     if not routed:
         raise ValueError(

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from lit_cp.parallel.dry_run import Call, Together, rehearsing
+from lit_cp.parallel.dry_run import Call, Together, dry_run
 from lit_cp.parallel.fsdp import local_part
 from lit_cp.parallel.model_spec import Block, Stack
 from lit_cp.parallel.options import Keep
@@ -61,8 +61,8 @@ class Demand(NamedTuple):
     ulysses_sizes: frozenset[int]
 
 
-class SharedRoom:
-    """This rank's room, and a place for what the ranks have told each other already, which spares a `Budget` asking."""
+class SharedFreeMemory:
+    """This rank's free memory, and what the ranks have told each other, so that no further message is needed."""
 
     def __init__(self, read: Callable[[], float]) -> None:
         self._read = read
@@ -72,7 +72,7 @@ class SharedRoom:
         return self._read()
 
 
-class Budget:
+class AutoCheckpointing:
     """Plans each pass through one stack of layers, alike on the ranks that hold the batch."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Budget:
     def _on_all_ranks(self, call: Call) -> tuple[int, float, frozenset[int]]:
         """The bytes of the largest input to this layer, the least room, and the Ulysses sizes."""
         room = self._read_room
-        if isinstance(room, SharedRoom) and (demand := room.demand) is not None:
+        if isinstance(room, SharedFreeMemory) and (demand := room.demand) is not None:
             room.demand = None  # a later stack has less room, and asks anew
             return call.hidden.nbytes * demand.most_rows // demand.own_rows, demand.least_room, demand.ulysses_sizes
         sizes, rooms, ulysses_sizes = zip(*self._together((call.hidden.nbytes, room(), call.ulysses_size)))
@@ -157,6 +157,6 @@ def measure(call: Call, run: Callable[..., Any]) -> Cost:
             seen.add(storage)
             total += storage.nbytes()
 
-    with rehearsing(call.module, call.hidden.device, count) as attention:
+    with dry_run(call.module, call.hidden.device, count) as attention:
         call.copy().to(run)
     return Cost(total, min(call.hidden.nbytes + attention.nbytes, total), min(call.hidden.nbytes, total))

@@ -22,7 +22,7 @@ from lit_cp.compat import torch_compat
 from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.kernels.precision import full_precision, training_precision
-from lit_cp.parallel.dry_run import Call, rehearsing
+from lit_cp.parallel.dry_run import Call, dry_run
 from lit_cp.parallel.warm_up import warm_up
 
 Backend = str | Callable[..., Any]  # as torch.compile takes it
@@ -122,7 +122,7 @@ class Compiled:
             if not is_warm:
                 if self._failed:  # its calls have run plain, and so must their recomputation
                     raise _NothingRan
-                with rehearsing(attempt.call.module, attempt.call.hidden.device):
+                with dry_run(attempt.call.module, attempt.call.hidden.device):
                     warm_up(compiled, inputs, written)
                 is_warm = True
             if attempt.only_prepares:

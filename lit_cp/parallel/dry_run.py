@@ -68,9 +68,7 @@ def _leaf(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def rehearsing(
-    module: nn.Module, device: torch.device, saved: Callable[[Tensor], None] | None = None
-) -> Iterator[Kept]:
+def dry_run(module: nn.Module, device: torch.device, saved: Callable[[Tensor], None] | None = None) -> Iterator[Kept]:
     """What runs inside leaves the random stream and the module's buffers as they were, and calls no user's hook.
 
     Nothing is kept for backward, but `saved` is shown what would be. Yields what attention returned.

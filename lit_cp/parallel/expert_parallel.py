@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lit_cp.compat.torch_compat import tensor_tables
-from lit_cp.distributed.sequence_collectives import RowGroup, scale_gradient, trade
+from lit_cp.distributed.sequence_collectives import SequenceGroup, scale_gradient, trade
 from lit_cp.parallel.modules import by_name, wrap_forward
 
 Adapt = Callable[[str, Tensor, slice], Tensor]  # what adapters make of the named weight of these experts
@@ -47,7 +47,7 @@ class Dispatch:
     module: Any
     group: ExpertGroup
     adapt: Adapt = lambda name, weight, held: weight
-    rows_to_share: Callable[[], RowGroup | None] = lambda: None
+    rows_to_share: Callable[[], SequenceGroup | None] = lambda: None
     _whole: dict[str, Tensor] = field(default_factory=dict)
 
     @torch.compiler.disable

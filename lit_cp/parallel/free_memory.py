@@ -7,7 +7,7 @@ from torch import nn
 
 from lit_cp.parallel.fsdp import local_part
 from lit_cp.parallel.host_memory import host_memory
-from lit_cp.parallel.model_spec import Anatomy, Block
+from lit_cp.parallel.model_spec import Block, ModelSpec
 from lit_cp.parallel.options import Options
 
 USABLE = 0.9  # of a device's memory; the rest is left for the CUDA context, NCCL and fragmentation
@@ -25,13 +25,13 @@ def gathered_bytes(
     return gathered * (_numel(model) - sum(sizes)), (3 * gathered + stored) * max(held, default=0)
 
 
-def head_bytes(anatomy: Anatomy, tile: int | None) -> int:
+def head_bytes(spec: ModelSpec, tile: int | None) -> int:
     """The head's gradient in fp32, and what a tile of logits takes on its way to the loss."""
-    if anatomy.head is None:
+    if spec.head is None:
         return 0
-    vocabulary = anatomy.head.vocabulary
-    is_trained = any(parameter.requires_grad for parameter in anatomy.head.module.parameters())
-    return 4 * anatomy.head.parameters * is_trained + (6 if anatomy.head.projection else 14) * vocabulary * (tile or 0)
+    vocabulary = spec.head.vocabulary
+    is_trained = any(parameter.requires_grad for parameter in spec.head.module.parameters())
+    return 4 * spec.head.parameters * is_trained + (6 if spec.head.projection else 14) * vocabulary * (tile or 0)
 
 
 def free_bytes(device: torch.device, ranks_per_node: int) -> float:
@@ -42,7 +42,7 @@ def free_bytes(device: torch.device, ranks_per_node: int) -> float:
     return min(USABLE * total - used, 0.95 * (free + cached))  # the second, where another process shares the card
 
 
-class Room:
+class FreeMemory:
     """Called at the start of a forward pass, it gives the bytes that the layers' activations may take."""
 
     def __init__(self, options: Options, device: torch.device, ranks_per_node: int, updates: Callable[[], int]) -> None:
@@ -50,15 +50,15 @@ class Room:
         self._shards: list[nn.Parameter] = []
         self._reserved = 0
 
-    def attach(self, module: nn.Module, anatomies: Sequence[Anatomy]) -> None:
+    def attach(self, module: nn.Module, specs: Sequence[ModelSpec]) -> None:
         """Once the module is sharded."""
         self._shards = [p for p in module.parameters() if p.device.type == self._device.type]
         stored = max((p.element_size() for p in module.parameters()), default=0)
-        blocks = [block for anatomy in anatomies for block in anatomy.blocks]
+        blocks = [block for spec in specs for block in spec.blocks]
         gathered = 2 if self._options.gather_bf16 else stored
         _, buffers = gathered_bytes(module, blocks, gathered, stored, self._options.expert_parallel_size)
         tile = self._options.loss_tile(self._device.type)
-        self._reserved = buffers + sum(head_bytes(anatomy, tile) for anatomy in anatomies)
+        self._reserved = buffers + sum(head_bytes(spec, tile) for spec in specs)
 
     def __call__(self) -> float:
         if self._options.activation_memory is not None:

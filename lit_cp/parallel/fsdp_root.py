@@ -28,7 +28,7 @@ LOST_WRITE = (
 )
 
 
-class Gate:
+class FsdpRoot:
     """Runs code with the root's parameters, those outside any block, gathered.
 
     FSDP does that around the root's `forward`. A LightningModule's steps, a call to one of its children and a late

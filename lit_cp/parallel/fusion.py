@@ -16,7 +16,7 @@ from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.parallel import shortening
 from lit_cp.parallel.compiled import Backend, Compiled
-from lit_cp.parallel.dry_run import Call, Together, difference, rehearsing
+from lit_cp.parallel.dry_run import Call, Together, difference, dry_run
 from lit_cp.parallel.model_spec import Block
 from lit_cp.parallel.modules import Wrappers, has_foreign_hooks, has_inner_units
 
@@ -33,7 +33,7 @@ class Fusion:
 
     def __init__(self, together: Together, warn: Callable[[str], None]) -> None:
         self._together, self._warn = together, warn
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._compiled: dict[object, Compiled] = {}
         self._verdicts: dict[Hashable, bool] = {}  # never changed
         self._faults: list[str] | None = None  # during a comparison
         self.fault: str | None = None  # the first
@@ -68,7 +68,7 @@ class Fusion:
 
         return {unit: partial(run, index) for index, unit in enumerate(units) if self._may_fuse((case, index))}
 
-    def compiled(self, key: Hashable) -> Compiled:
+    def compiled(self, key: object) -> Compiled:
         if key not in self._compiled:
             self._compiled[key] = Compiled(BACKEND, self._note)
         return self._compiled[key]
@@ -80,7 +80,7 @@ class Fusion:
         """Returns the first fault on any rank. Otherwise it notes a verdict, if the call has the tokens for one."""
         if case in self._verdicts or self.fault is not None:
             return None
-        with rehearsing(call.module, call.hidden.device):
+        with dry_run(call.module, call.hidden.device):
             mine = _prepare(compiled, forward, call)
             tokens, faults = zip(*self._together((call.tokens, mine)))
             if any(faults) or max(tokens) < FEWEST_TOKENS:

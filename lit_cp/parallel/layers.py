@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from lit_cp.parallel.activation_checkpointing import Recomputation
-from lit_cp.parallel.auto_checkpointing import Budget
+from lit_cp.parallel.auto_checkpointing import AutoCheckpointing
 from lit_cp.parallel.dry_run import Call, Together
 from lit_cp.parallel.fusion import Fusion
-from lit_cp.parallel.model_spec import Anatomy, Block
+from lit_cp.parallel.model_spec import Block, ModelSpec
 from lit_cp.parallel.modules import Wrappers, wrap_forward, wrapped
 from lit_cp.parallel.options import Keep, Options
 from lit_cp.parallel.tiled_layers import tiling_wrapper, tiling_wrappers
@@ -41,22 +41,22 @@ class Setting:
         return self.options.mlp_tile(self.sized_for or self.device.type)
 
 
-def run_layers(anatomy: Anatomy, setting: Setting) -> None:
+def run_layers(spec: ModelSpec, setting: Setting) -> None:
     """Wrap the forward of every block. From the inside out, it is fused, tiled and checkpointed."""
     if not (setting.options.recomputes or setting.mlp_tile or setting.fusion):
         return
     if (tile := setting.mlp_tile) is not None:
-        for norm in anatomy.norms:
+        for norm in spec.norms:
             wrap_forward(norm, tiling_wrapper(norm, tile))
     recomputation = Recomputation(setting.device)
     can_offload = (setting.sized_for or setting.device.type) != "cpu"
-    for stack in (*anatomy.stacks, *anatomy.tower):
-        budget = None
+    for stack in (*spec.stacks, *spec.vision_stacks):
+        auto_checkpointing = None
         if setting.options.keep is None:
             together = (setting.everyone if any(block.routed for block in stack) else None) or setting.together
-            budget = Budget(stack, setting.room, can_offload, together, setting.say)
+            auto_checkpointing = AutoCheckpointing(stack, setting.room, can_offload, together, setting.say)
         for index, block in enumerate(stack):
-            wrap_forward(block.module, _Layer(block, index, setting, budget, recomputation))
+            wrap_forward(block.module, _Layer(block, index, setting, auto_checkpointing, recomputation))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class _Layer:
     block: Block
     index: int
     setting: Setting
-    budget: Budget | None
+    auto_checkpointing: AutoCheckpointing | None
     recomputation: Recomputation
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -74,11 +74,15 @@ class _Layer:
         call, tile = Call(self.block.module, args, kwargs), self.setting.mlp_tile
         if not torch.is_grad_enabled():
             return self._run(forward, tile, {}, *args, **kwargs)
-        if self.budget is not None and not self.budget.enter(self.index, call) and options.tile_size == "auto":
+        if (
+            self.auto_checkpointing is not None
+            and not self.auto_checkpointing.enter(self.index, call)
+            and options.tile_size == "auto"
+        ):
             tile = None
         tiled = tile is not None and bool(self.block.norms or self.block.mlps)
         run = partial(self._run, forward, tile, {} if fusion is None else fusion.wrappers(self.block, call, tiled))
-        keep = options.keep if self.budget is None else self.budget.keep(self.index, call, run)
+        keep = options.keep if self.auto_checkpointing is None else self.auto_checkpointing.keep(self.index, call, run)
         assert keep is not None
         return self.recomputation(keep, run, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_cp.parallel.tensor_parallel import Region
 
-Claim = Literal["fused head", "tiles", "state passing"]  # what a model can train without, if the check fails
+Optimisation = Literal["fused head", "tiles", "state passing"]  # what a model can train without, if the check fails
 
 
 @dataclass(frozen=True)
@@ -102,21 +102,21 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelSpec:
     model: nn.Module
     stacks: tuple[Stack, ...]
-    boundary: tuple[nn.Module, ...] = ()  # whose inputs are split and outputs gathered, outermost first
-    tower: tuple[Stack, ...] = ()  # layers that read images or sound
+    backbones: tuple[nn.Module, ...] = ()  # whose inputs are split and outputs gathered, outermost first
+    vision_stacks: tuple[Stack, ...] = ()  # layers that read images or sound
     head: Head | None = None
     regions: tuple[Region, ...] = ()
     repeatable: bool = False  # its layers are known to change nothing but their result when they run
     norms: tuple[nn.Module, ...] = ()  # outside the layers
     causal: bool = True
-    given_up: tuple[Claim, ...] = ()
+    given_up: tuple[Optimisation, ...] = ()
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for stack in (*self.stacks, *self.tower) for block in stack]
+        return [block for stack in (*self.stacks, *self.vision_stacks) for block in stack]
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -140,17 +140,17 @@ class Anatomy:
         in_layers = sum(block.active_parameters for stack in self.stacks for block in stack)
         return in_layers + (self.head.parameters if self.head else 0)
 
-    def without(self, claims: Sequence[Claim]) -> "Anatomy":
-        found = replace(self, given_up=tuple(claims))
-        if "fused head" in claims and self.head is not None:
+    def without(self, optimisations: Sequence[Optimisation]) -> "ModelSpec":
+        found = replace(self, given_up=tuple(optimisations))
+        if "fused head" in optimisations and self.head is not None:
             found = replace(found, head=replace(self.head, projection=None))
-        if "tiles" in claims:
+        if "tiles" in optimisations:
             found = replace(found._with_blocks(lambda block: replace(block, norms=(), mlps=())), norms=())
-        if "state passing" in claims:
+        if "state passing" in optimisations:
             found = found._with_blocks(lambda block: replace(block, mixers=tuple(map(_gathered, block.mixers))))
         return found
 
-    def _with_blocks(self, change: Callable[[Block], Block]) -> "Anatomy":
+    def _with_blocks(self, change: Callable[[Block], Block]) -> "ModelSpec":
         return replace(self, stacks=tuple(tuple(map(change, stack)) for stack in self.stacks))
 
     def attention_flops(self, length: int) -> float:
@@ -170,11 +170,11 @@ class Anatomy:
         return products * positions.numel() + 12 * sum(pairs, keys.new_zeros(()))
 
     def __str__(self) -> str:
-        lines = [f"boundary: {_names(self.boundary)}"] if self.boundary else []
-        for label, stacks in (("layers", self.stacks), ("tower", self.tower)):
+        lines = [f"boundary: {_names(self.backbones)}"] if self.backbones else []
+        for label, stacks in (("layers", self.stacks), ("tower", self.vision_stacks)):
             alike = Counter(str(block) for stack in stacks for block in stack)
             lines += [f"{label}: {count} × {text}" for text, count in alike.items()]
-        lines += [f"head: {self.head or 'run as it is, on every token'}"] if self.boundary else []
+        lines += [f"head: {self.head or 'run as it is, on every token'}"] if self.backbones else []
         return "\n".join(lines)
 
 

@@ -13,38 +13,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.parallel.fsdp import has_separate_experts, local_part
 from lit_cp.parallel.mesh import Mesh
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import outermost, wrap_forward
 from lit_cp.parallel.tensor_parallel import Edges
 
 
 @dataclass(frozen=True)
-class Shares:
+class SequenceParallel:
     """Of one model. `ending_in_rows` has the kinds of region whose output is that of their row projection."""
 
-    rows: RowGroup
+    rows: SequenceGroup
     edges: Mapping[nn.Module, Edges | None] = field(default_factory=dict)  # of the regions that are sharded
     ending_in_rows: frozenset[str] = frozenset()
 
-    def enclosed(self, anatomy: Anatomy) -> list[nn.Module]:
-        wanted = {*(mixer.module for mixer in anatomy.mixers), *self.edges}
-        blocks = (block.module for stack in anatomy.stacks for block in stack)
+    def enclosed(self, spec: ModelSpec) -> list[nn.Module]:
+        wanted = {*(mixer.module for mixer in spec.mixers), *self.edges}
+        blocks = (block.module for stack in spec.stacks for block in stack)
         return list({part: None for block in blocks for _, part in outermost(block, wanted.__contains__)})
 
-    def enclose(self, anatomy: Anatomy, is_on: Callable[[], bool]) -> None:
-        for module in self.enclosed(anatomy):
+    def enclose(self, spec: ModelSpec, is_on: Callable[[], bool]) -> None:
+        for module in self.enclosed(spec):
             wrap_forward(module, partial(self._joined, is_on, self.edges.get(module), self._scatters(module)))
 
-    def on_whole_rows(self, anatomy: Anatomy, with_last: bool = False) -> set[nn.Module]:
+    def on_whole_rows(self, spec: ModelSpec, with_last: bool = False) -> set[nn.Module]:
         """The modules whose output is never a share, and whose gradients are therefore equal on all tensor ranks.
 
         `with_last` adds the row projections that make the shares.
         """
-        found = {part for stack in anatomy.tower for block in stack for part in block.module.modules()}
-        for module in self.enclosed(anatomy):
+        found = {part for stack in spec.vision_stacks for block in stack for part in block.module.modules()}
+        for module in self.enclosed(spec):
             edges = self.edges.get(module)
             last = edges.row_projection.modules() if edges and self._scatters(module) and not with_last else ()
             found |= set(module.modules()) - set(last)
@@ -74,12 +74,12 @@ class Shares:
         return (self.rows.share(out[0], -2), *out[1:]) if isinstance(out, tuple) else self.rows.share(out, -2)
 
 
-def obstacle(anatomy: Anatomy, regions: Iterable[nn.Module]) -> str | None:
+def obstacle(spec: ModelSpec, regions: Iterable[nn.Module]) -> str | None:
     """Why the model's structure does not allow shares, if it does not."""
     regions = set(regions)
-    if not anatomy.stacks or not anatomy.boundary:
+    if not spec.stacks or not spec.backbones:
         return "it has no stack of layers"
-    for block in (block for stack in anatomy.stacks for block in stack):
+    for block in (block for stack in spec.stacks for block in stack):
         if block.module in regions:
             return "its tp_plan makes a whole layer one region"
         if any(part in block.routed for region in regions & {*block.module.modules()} for part in region.modules()):

@@ -107,7 +107,8 @@ def _cut(hidden: Tensor, sizes: Sizes, is_square: bool, x: Tensor) -> Tensor:
     if x.dtype in (torch.int32, torch.int64) and sizes:  # they may be indices of tokens, which must stay in range
         short = short.fmod(next(iter(sizes.values())) or 1)
     # A compiled graph takes only tensors whose axes lie in memory in the order that it was compiled for.
-    order = sorted(range(x.ndim), key=lambda axis: (-(x.stride(axis) or torch.inf), x.shape[axis] == 1))
+    strides = [stride or torch.inf for stride in x.stride()]  # an expanded axis counts as outermost
+    order = sorted(range(x.ndim), key=lambda axis: (-strides[axis], x.shape[axis] == 1))
     own = torch.empty_permuted(short.shape, order, dtype=x.dtype, device=x.device)
     return own.copy_(short).requires_grad_(x.requires_grad)
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from lit_cp.compat.torch_compat import tensor_tables, version
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.distributed.sequence_collectives import RowGroup, trade
+from lit_cp.distributed.sequence_collectives import SequenceGroup, trade
 from lit_cp.distributed.tensor_collectives import Move, cross
 from lit_cp.parallel.modules import is_hf_model, outermost, parameter_uses, wrap_forward
 from lit_cp.parallel.tiling import UNREAD
@@ -171,7 +171,7 @@ class Edges:
         self._base = getattr(self.row_projection, "base_layer", self.row_projection)
         # These are kept no longer than the region's forward.
         self._seen: list[tuple[Tensor, int, Tensor]] | None = None
-        self._scatter: RowGroup | None = None
+        self._scatter: SequenceGroup | None = None
 
     def during(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self.region.input_is_constant:  # it could not see a change in place
@@ -187,7 +187,7 @@ class Edges:
                 self._context.own_heads = 0, 0
 
     def from_shares(
-        self, rows: RowGroup, share: Tensor, whole: Tensor, scatters: bool, forward: Callable[..., Any],
+        self, rows: SequenceGroup, share: Tensor, whole: Tensor, scatters: bool, forward: Callable[..., Any],
         /, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         """The region's forward on `whole`, which was joined from each rank's `share`."""

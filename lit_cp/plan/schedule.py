@@ -98,12 +98,12 @@ Held = list[tuple[range, int]]  # runs of a rank's tokens, each with what to add
 
 
 @lru_cache(maxsize=8)  # few, since each keeps its rows' indices on the device
-def plan(dealt_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = FAR) -> Plan:
-    """For attention under `mask`, on tokens that were shared out by the cost of `dealt_by`.
+def plan(balanced_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = FAR) -> Plan:
+    """For attention under `mask`, on tokens that were shared out by the cost of `balanced_by`.
 
     Every rank's plan has the same steps, so that all of them send and receive in the same order.
     """
-    owned = partition(dealt_by, ranks)
+    owned = partition(balanced_by, ranks)
     parts = min(math.ceil(mask.tokens / ranks / rows_a_step), _MOST_PARTS)
 
     cut_by_rank = cut_pieces(mask, owned)

@@ -28,11 +28,11 @@ from lit_cp.parallel.mesh import Mesh, build_mesh, degrees_for
 from lit_cp.parallel.model_spec import Mixer
 from lit_cp.parallel.options import Options
 from lit_cp.strategy import deep_copy, logged_values
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 from lit_cp.weights.saving import allow_saving
 
 TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
-_ROLL = "_lit_cp_roll"  # on a sharded module, whose wrappers keep to it under later Trainers
+_RANK_SYNC = "_lit_cp_rank_sync"  # on a sharded module, whose wrappers keep to it under later Trainers
 
 
 def tasks_with_own_gpu() -> int:
@@ -78,7 +78,7 @@ class ContextParallelBase:
     root_device: Any
     _setup_distributed: Any
 
-    roll: Roll  # once the ranks have met
+    rank_sync: RankSync  # once the ranks have met
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class ContextParallelBase:
         if group is self._mesh.data and self._mesh.peers.size() > 1:  # no peer is in it, so the roll would miss nobody
             return
         if _is_default(group) or group is self._mesh.data:
-            self.roll.before(name)
+            self.rank_sync.before(name)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._before_collective("a barrier")
@@ -280,7 +280,7 @@ class ContextParallelBase:
             agree(dist.group.WORLD, facts, "Give every rank the same strategy arguments.")
             self._mesh = build_mesh(self.options, self.root_device, self.num_processes, self.timeout)
         self._device_mesh = self._mesh.device_mesh
-        self.roll = (module is not None and vars(module).get(_ROLL)) or Roll(self._mesh)
+        self.rank_sync = (module is not None and vars(module).get(_RANK_SYNC)) or RankSync(self._mesh)
         self.share_random_stream()
 
     def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
@@ -288,13 +288,13 @@ class ContextParallelBase:
         plain = deep_copy.note_plain(module) if fresh else {}
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
         if fresh:
-            vars(module)[_ROLL] = self.roll
-            done.gate.announce, done.gate.compare = self.roll.before_use, self.roll.before_pass
+            vars(module)[_RANK_SYNC] = self.rank_sync
+            done.fsdp_root.announce, done.fsdp_root.compare = self.rank_sync.before_use, self.rank_sync.before_pass
             accept_whole_weights(module.modules())
-            allow_saving(module.modules(), self.roll.before_use)
-            logged_values.note_job(module, self.mesh, self.roll)
+            allow_saving(module.modules(), self.rank_sync.before_use)
+            logged_values.note_job(module, self.mesh, self.rank_sync)
             lightning_compat.wrap_grad_norm(logged_values.grad_norm)
-            deep_copy.allow_copies(plain, self.roll)
+            deep_copy.allow_copies(plain, self.rank_sync)
         self.share_random_stream()
         self._count_samples_once(module)
         self._attention = next(filter(None, (model.attention for model in done.language_models)), self._attention)
@@ -320,7 +320,7 @@ class ContextParallelBase:
 
     def share_random_stream(self) -> None:
         """Give peers the first peer's torch RNG state."""
-        self._even_out_random_stream(self.roll.among_peers("going on with training", self._random_checksum()))
+        self._even_out_random_stream(self.rank_sync.among_peers("going on with training", self._random_checksum()))
 
     def _random_checksum(self) -> bytes:
         return checksum(torch.cat(rng.get_state(self.root_device)).numpy().tobytes())

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_cp.compat.torch_compat import tensor_tables
 from lit_cp.parallel.full_tensors import accept_whole_weights, whole
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 from lit_cp.weights.saving import allow_saving
 
 
@@ -56,7 +56,7 @@ def _looks_equal(x: Tensor, y: Tensor) -> bool:
 
 
 @torch.no_grad()
-def shard(found: Copy, roll: Roll) -> None:
+def shard(found: Copy, rank_sync: RankSync) -> None:
     """Once the module is sharded. The copy takes its values, which may be new: read, cast, or rank 0's."""
     shards: dict[Tensor, nn.Parameter] = {}  # so that ties hold
     for name, parameter in dict(found.copy.named_parameters(remove_duplicate=False)).items():
@@ -69,13 +69,13 @@ def shard(found: Copy, roll: Roll) -> None:
         owner, _, last = name.rpartition(".")
         like = found.original.get_buffer(name)
         setattr(found.copy.get_submodule(owner), last, like.to(buffer.dtype, copy=True))
-    equip(list(found.copy.modules()), Gathering(roll))
+    equip(list(found.copy.modules()), Gathering(rank_sync))
 
 
 def equip(parts: list[nn.Module], gathering: "Gathering") -> None:
     """Let these parts of a copy be loaded, saved and called."""
     accept_whole_weights(parts)
-    allow_saving(parts, gathering.roll.before_use)
+    allow_saving(parts, gathering.rank_sync.before_use)
     for part in parts:
         part.register_forward_pre_hook(gathering.enter)
         part.register_forward_hook(gathering.leave, always_call=True)
@@ -84,8 +84,8 @@ def equip(parts: list[nn.Module], gathering: "Gathering") -> None:
 class Gathering:
     """Hooks that keep the weights of the outermost part that is called whole, until it returns."""
 
-    def __init__(self, roll: Roll) -> None:
-        self.roll = roll
+    def __init__(self, rank_sync: RankSync) -> None:
+        self.rank_sync = rank_sync
         self._outermost: nn.Module | None = None
         self._shards: list[tuple[dict[str, Any], str, Tensor]] = []
 
@@ -95,7 +95,7 @@ class Gathering:
         self._outermost, tables = module, [tensor_tables(part)[0] for part in module.modules()]
         self._shards = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, DTensor)]
         if self._shards:
-            self.roll.before_use(f"a call of a copy of {type(module).__name__}")
+            self.rank_sync.before_use(f"a call of a copy of {type(module).__name__}")
         for table, name, shard in self._shards:
             table[name] = whole(shard)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from lit_cp.strategy.callback_copies import Gathering, equip
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 
 _ADDED = object()
 _SET_BY_TRAINERS = ("log", "toggle_optimizer", "untoggle_optimizer")
@@ -34,13 +34,13 @@ def note_plain(module: nn.Module) -> dict[nn.Module, Plain]:
     return {part: Plain(type(part), dict(vars(part)), _hooks(part)) for part in module.modules()}
 
 
-def allow_copies(before: dict[nn.Module, Plain], roll: Roll) -> None:
+def allow_copies(before: dict[nn.Module, Plain], rank_sync: RankSync) -> None:
     for part, plain in before.items():
         now = {*vars(part), "__deepcopy__", *(name for name in _SET_BY_TRAINERS if hasattr(plain.kind, name))}
         undo = {name: plain.attributes.get(name, _ADDED) for name in now}
         undo = {name: old for name, old in undo.items() if old is _ADDED or old is not vars(part)[name]}
         hooks = {name: keys - plain.hooks.get(name, set()) for name, keys in _hooks(part).items()}
-        vars(part)["__deepcopy__"] = partial(_copy, part, plain.kind, undo, hooks, roll)
+        vars(part)["__deepcopy__"] = partial(_copy, part, plain.kind, undo, hooks, rank_sync)
 
 
 def _hooks(part: nn.Module) -> dict[str, set[int]]:
@@ -48,7 +48,12 @@ def _hooks(part: nn.Module) -> dict[str, set[int]]:
 
 
 def _copy(
-    part: nn.Module, kind: Any, undo: dict[str, Any], hooks: dict[str, set[int]], roll: Roll, memo: dict[Any, Any]
+    part: nn.Module,
+    kind: Any,
+    undo: dict[str, Any],
+    hooks: dict[str, set[int]],
+    rank_sync: RankSync,
+    memo: dict[Any, Any],
 ) -> nn.Module:
     twin = memo[id(part)] = object.__new__(kind)
     for parameter in part.parameters(recurse=False):
@@ -59,5 +64,5 @@ def _copy(
     for name in hooks.keys() & state.keys():
         state[name] = type(state[name])((key, x) for key, x in state[name].items() if key not in hooks[name])
     twin.__setstate__(copy.deepcopy(state, memo))
-    equip([twin], memo.setdefault(Gathering, Gathering(roll)))
+    equip([twin], memo.setdefault(Gathering, Gathering(rank_sync)))
     return twin

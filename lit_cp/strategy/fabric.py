@@ -45,7 +45,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._meet()
         self._scaler = scaler.install(self.precision, self.mesh)
-        self.step = gradients.Step(self.mesh, self.roll, is_scaled=self._scaler is not None)
+        self.step = gradients.Step(self.mesh, self.rank_sync, is_scaled=self._scaler is not None)
         self.precision.convert_module = lambda module: module  # type: ignore[method-assign]  # parallelize casts it
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -68,8 +68,8 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         current = set()
         for sharded in self._sharded:
-            sharded.gate.reshard()
-            current |= set(sharded.gate.root.parameters())
+            sharded.fsdp_root.reshard()
+            current |= set(sharded.fsdp_root.root.parameters())
         if any(parameter not in current for group in optimizer.param_groups for parameter in group["params"]):
             raise ValueError(
                 "The optimizer has parameters that are not those of a sharded module, and would not be trained. Call "
@@ -86,7 +86,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         return self._reduce(tensor, group, reduce_op)
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        self.roll.before("backward")
+        self.rank_sync.before("backward")
         self.step.note_backward()
         super().backward(tensor, module, *args, **kwargs)
 
@@ -96,7 +96,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         with reading_whole_values(optimizer):
             result = super().optimizer_step(optimizer, **kwargs)
         for sharded in self._sharded:
-            sharded.gate.after_update()
+            sharded.fsdp_root.after_update()
         self.share_random_stream()
         return result
 
@@ -125,7 +125,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     ) -> None:
         if storage_options is not None or filter is not None:
             raise ValueError("lit_cp's checkpoints take neither storage_options nor a filter. Leave them out.")
-        self.roll.before_use("fabric.save()")
+        self.rank_sync.before_use("fabric.save()")
         key, module, optimizers = _parts(state)
         sharded = self._save_distributed_checkpoint
         weights = get_model_state_dict(module, options=StateDictOptions(full_state_dict=not sharded, cpu_offload=True))
@@ -164,5 +164,5 @@ def _parts(state: dict[str, Any]) -> tuple[str, nn.Module, dict[str, Optimizer]]
             f"A checkpoint holds one module that went through fabric.setup, but this state has {len(sharded)}."
         )
     ((key, done),) = sharded.items()
-    done.gate.reshard()
+    done.fsdp_root.reshard()
     return key, state[key], {name: x for name, x in state.items() if isinstance(x, Optimizer)}

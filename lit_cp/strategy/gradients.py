@@ -15,7 +15,7 @@ from lit_cp.distributed.rank_sync import gather_objects
 from lit_cp.parallel.fsdp import local_part
 from lit_cp.parallel.fsdp_root import LOST_WRITE
 from lit_cp.parallel.mesh import Mesh
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 
 
 class NonFiniteError(FloatingPointError):
@@ -74,8 +74,8 @@ def scale(tensors: Iterable[Tensor], factor: Tensor | float) -> None:
 class Step:
     """The gradients of the coming optimizer step. Clipping, the check for NaN and the log share one norm of them."""
 
-    def __init__(self, mesh: Mesh, roll: Roll, is_scaled: bool = False) -> None:
-        self._mesh, self._roll = mesh, roll
+    def __init__(self, mesh: Mesh, rank_sync: RankSync, is_scaled: bool = False) -> None:
+        self._mesh, self._rank_sync = mesh, rank_sync
         self._is_scaled = is_scaled  # then an overflow is usual, and the loss scaler skips the step
         self.losses: list[Tensor] = []  # of the backward passes since the last optimizer step
         self.norm = torch.tensor(math.nan)  # the latest, before clipping
@@ -112,7 +112,7 @@ class Step:
 
     def _measure(self, optimizer: Optimizer, order: float = 2.0) -> None:
         if not self.is_announced:
-            self._roll.before("an optimizer step")
+            self._rank_sync.before("an optimizer step")
         self.is_announced = False
         # A write spoils the norm, so that every rank learns of it from the one value that the host reads anyway.
         alarms = [torch.where(written, math.nan, 0.0) for written in self.writes]

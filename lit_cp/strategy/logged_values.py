@@ -15,16 +15,16 @@ from lit_cp.kernels.rows import upload
 from lit_cp.parallel.full_tensors import whole
 from lit_cp.parallel.mesh import Mesh
 from lit_cp.strategy import gradients
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 
 _JOB = "_lit_cp_job"
 
 
-def note_job(module: nn.Module, mesh: Mesh, roll: Roll) -> None:
+def note_job(module: nn.Module, mesh: Mesh, rank_sync: RankSync) -> None:
     """`grad_norm` is given any part of the module, and nothing else."""
     for part in module.modules():
         if any(isinstance(parameter, DTensor) for parameter in part.parameters(recurse=False)):
-            vars(part)[_JOB] = mesh, roll
+            vars(part)[_JOB] = mesh, rank_sync
 
 
 def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any, group_separator: str) -> Any:
@@ -33,8 +33,8 @@ def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any,
     job = next((vars(part)[_JOB] for part in parts if _JOB in vars(part)), None)
     if job is None or not 0 < float(norm_type) <= math.inf:
         return lightnings(module, norm_type, group_separator)
-    mesh, roll = job
-    roll.before_use("grad_norm()")
+    mesh, rank_sync = job
+    rank_sync.before_use("grad_norm()")
     found = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
     norms = gradients.each_norm(list(found.values()), mesh, float(norm_type))
     stand_ins = [(name, SimpleNamespace(grad=norm)) for name, norm in zip(found, norms)]
@@ -43,11 +43,18 @@ def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any,
 
 @torch.compiler.disable
 def log_whole(
-    log: Callable[..., None], roll: Roll, device: torch.device, /, name: str, value: Any, *args: Any, **kwargs: Any
+    log: Callable[..., None],
+    rank_sync: RankSync,
+    device: torch.device,
+    /,
+    name: str,
+    value: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """For `self.log`. A norm or a mean of a sharded tensor is only this rank's term, until it is gathered."""
     if isinstance(value, DTensor):
-        roll.before_use(f"logging {name}, a value of sharded tensors")
+        rank_sync.before_use(f"logging {name}, a value of sharded tensors")
         value = whole(value)
     elif isinstance(value, numbers.Real) and device.type != "cpu":  # Lightning's copy would wait for the device
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)

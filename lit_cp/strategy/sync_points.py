@@ -21,7 +21,7 @@ from lit_cp.strategy.startup import ADVICE, ALL_RANKS, Startup
 T = TypeVar("T")
 
 
-class Roll:
+class RankSync:
     """It is called among peers, since a test for the first rank splits those, or else among all ranks."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -35,7 +35,7 @@ class Roll:
         self.between_steps = False  # whether all ranks have met since the last step, and no other has begun
         self._batch: Fingerprint = {}  # not compared yet
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Roll":
+    def __deepcopy__(self, memo: dict[int, object]) -> "RankSync":
         return self
 
     def note_batch(self, batch: Any) -> None:

@@ -61,7 +61,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     @property
     def startup(self) -> Startup:
-        return self.roll.startup
+        return self.rank_sync.startup
 
     # Set-up
 
@@ -90,8 +90,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     def setup_environment(self) -> None:
         self._meet(self.lightning_module)
-        self.roll.reset()
-        self.roll.startup = Startup(self.timeout)
+        self.rank_sync.reset()
+        self.rank_sync.startup = Startup(self.timeout)
         self._until_done.enter_context(self.startup)
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._until_done.enter_context(signals.listening_for_ctrl_c(speak=self.is_global_zero))
@@ -115,7 +115,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.sharded = self._parallelize(self.model, trainer.precision)
         agree(self.mesh.world, {"the operation": "set-up", "callbacks' copies": len(copied)}, _SAME_COPIES)
         for each in copied:
-            callback_copies.shard(each, self.roll)
+            callback_copies.shard(each, self.rank_sync)
         logged_values.count_batches_once(held, self.mesh)
         if fitting and self.weight_loss_by_tokens and not self.sharded.language_models:
             raise ValueError(
@@ -126,7 +126,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         )
         rank_zero_info(f"lit_cp {self.describe(trainer.precision)}")
         self._scaler = scaler.install(self.precision_plugin, self.mesh)
-        self.step = gradients.Step(self.mesh, self.roll, is_scaled=self._scaler is not None)
+        self.step = gradients.Step(self.mesh, self.rank_sync, is_scaled=self._scaler is not None)
         self._tokens, self._token_unit, self._first_batch = 0, 1.0, fitting
         self._all_tokens, self._has_gradient_hooks = 0, True
         if fitting:
@@ -140,24 +140,26 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.setup_precision_plugin()
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
-        log = partial(logged_values.log_whole, partial(type(self.model).log, self.model), self.roll, self.root_device)
+        log = partial(
+            logged_values.log_whole, partial(type(self.model).log, self.model), self.rank_sync, self.root_device
+        )
         for owner in (self.model, *trainer.callbacks):  # type: ignore[attr-defined]
             owner.log = log
 
     def _toggle(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         method(self.model, *args, **kwargs)
-        self.sharded.gate.copy_requires_grad()
+        self.sharded.fsdp_root.copy_requires_grad()
 
     def teardown(self) -> None:
         if hasattr(self, "sharded"):
-            self.sharded.gate.reshard()
+            self.sharded.fsdp_root.reshard()
         super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
         if hasattr(self, "sharded"):
             self._uneven.__exit__(type(exception), exception, None)
-            self.sharded.gate.abandon_step()
-            self.roll.reset()
+            self.sharded.fsdp_root.abandon_step()
+            self.rank_sync.reset()
         where = f"on rank {self.global_rank}, in {self._whereabouts()}"
         add_hint(exception, self.options, where, self.timeout.total_seconds())
 
@@ -176,9 +178,9 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self.trainer.training:
             self.startup.end()  # every rank has its first batch
-        elif self.roll.in_step:
+        elif self.rank_sync.in_step:
             self.startup.meet()
-        self.roll.note_batch(batch)
+        self.rank_sync.note_batch(batch)
         if self._first_batch and self.trainer.training:
             self._first_batch = False
             loaders.warn_if_repeated(batch, self.mesh)
@@ -200,10 +202,10 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         if self._background is not None and self._background.error is not None:
             vote = _SAVE_FAILED
         mine = _Report(vote, self._random_checksum(), self._timed_saves.vote(), self._finds_gradient_hooks())
-        reports = self.roll.among_all(facts, _SAME_STEPS, mine)
-        self.roll.between_steps, self.step.is_announced = True, False
+        reports = self.rank_sync.among_all(facts, _SAME_STEPS, mine)
+        self.rank_sync.between_steps, self.step.is_announced = True, False
         # Dropout over shards of unequal length moves the peers' streams apart, and the loader may draw from them.
-        self._even_out_random_stream([report.random_checksum for report in self.roll.of_peers(reports)])
+        self._even_out_random_stream([report.random_checksum for report in self.rank_sync.of_peers(reports)])
         self._timed_saves.are_asked = any(report.save_may_be_due for report in reports)
         self._has_gradient_hooks = any(report.has_gradient_hooks for report in reports)
         return max(report.vote for report in reports)
@@ -229,26 +231,28 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     def on_train_end(self) -> None:
         self.startup.end()
         self._loop.note_final_position()
-        self.roll.among_all({"the operation": "the end of training"}, _SAME_STEPS, None)
-        self.roll.between_steps = False
+        self.rank_sync.among_all({"the operation": "the end of training"}, _SAME_STEPS, None)
+        self.rank_sync.between_steps = False
         self.end_background()
 
     def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.roll.among_all({"the operation": "starting a step"}, _SAME_STEPS, None)  # which compares the batch too
-        self.roll.between_steps = False
-        return self.sharded.gate.step(step, *args, **kwargs)
+        self.rank_sync.among_all(
+            {"the operation": "starting a step"}, _SAME_STEPS, None
+        )  # which compares the batch too
+        self.rank_sync.between_steps = False
+        return self.sharded.fsdp_root.step(step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._take_token_count()
-        gate = self.sharded.gate
-        output = self._run_step(gate.without_writes, super().training_step, *args, **kwargs)
+        fsdp_root = self.sharded.fsdp_root
+        output = self._run_step(fsdp_root.without_writes, super().training_step, *args, **kwargs)
         reads_norm = self.model.automatic_optimization and self._scaler is None
-        if reads_norm and (written := gate.take_written()) is not None:
+        if reads_norm and (written := fsdp_root.take_written()) is not None:
             self.step.writes.append(written)
         return dict(output.eager) if isinstance(output, ShardedOutput) else output  # Lightning takes its "loss"
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        self.roll.before("backward")
+        self.rank_sync.before("backward")
         if self.weight_loss_by_tokens:  # the step's total is not known yet; optimizer_step divides by it
             tokens = self._take_token_count()
             if self._scaler is not None and not self.gradients_pending:  # fp16 has no room for a sum over tokens
@@ -257,7 +261,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.step.note_backward(closure_loss)
         if self.weight_loss_by_tokens:
             closure_loss = closure_loss * (tokens / self._token_unit)
-        self.sharded.gate.before_backward(closure_loss)
+        self.sharded.fsdp_root.before_backward(closure_loss)
         closure_loss = super().backward(closure_loss, optimizer, *args, **kwargs)
         self._all_tokens = self._after_backward()
         self.step.is_announced = not self._has_gradient_hooks
@@ -269,8 +273,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             return self._tokens
         unused = tuple(name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None)
         facts = {"the operation": "the end of backward", "the parameters without a gradient": unused}
-        counts = self.roll.among_all(facts, _SAME_USE, self._tokens, after_user_code=self._has_gradient_hooks)
-        self.roll.between_steps = self.model.automatic_optimization  # otherwise this is inside the step
+        counts = self.rank_sync.among_all(facts, _SAME_USE, self._tokens, after_user_code=self._has_gradient_hooks)
+        self.rank_sync.between_steps = self.model.automatic_optimization  # otherwise this is inside the step
         return sum(counts[:: self.mesh.peers.size()])
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -287,7 +291,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
         with self._updating:
             result = super().optimizer_step(optimizer, weighted_closure, model, **kwargs)
-        self.sharded.gate.after_update()
+        self.sharded.fsdp_root.after_update()
         return result
 
     def _before_update(self, model: LightningModule, optimizer: Optimizer) -> None:
@@ -323,7 +327,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     def on_validation_start(self) -> None:
         """FSDP gathers weights with the other data ranks at each batch, which would hang if their counts differ."""
-        self.roll.before("starting to evaluate")
+        self.rank_sync.before("starting to evaluate")
         if not self.trainer.sanity_checking:
             self.startup.end()
         self._count_samples_once(self.model)
@@ -338,14 +342,14 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     @contextmanager
     def _out_of_step(self) -> Iterator[None]:
         """Only for the batches: the hooks before and after them may swap weights, or save them."""
-        self.roll.before("starting to evaluate")
-        with self.sharded.gate.holding_everything():
-            self.roll.in_step = self.roll.between_steps = False
+        self.rank_sync.before("starting to evaluate")
+        with self.sharded.fsdp_root.holding_everything():
+            self.rank_sync.in_step = self.rank_sync.between_steps = False
             try:
                 yield
-                self.roll.before("the end of evaluation")
+                self.rank_sync.before("the end of evaluation")
             finally:
-                self.roll.in_step = True
+                self.rank_sync.in_step = True
 
     @property
     def _loop(self) -> ResumableEpochLoop:

@@ -21,7 +21,7 @@ from lit_cp.checkpoint.manifest import CheckpointError
 from lit_cp.distributed.rank_sync import failing_together
 from lit_cp.models.parallelize import Parallelized
 from lit_cp.strategy.resume_connector import ResumingConnector
-from lit_cp.strategy.sync_points import Roll
+from lit_cp.strategy.sync_points import RankSync
 
 _SHARE = "Choose a folder or a URL that all nodes share, as default_root_dir or the checkpoints' dirpath."
 
@@ -30,7 +30,7 @@ class TrainerCheckpoints:
     # From the strategy that this is mixed into.
     trainer: Trainer
     sharded: Parallelized
-    roll: Roll
+    rank_sync: RankSync
     timeout: timedelta
     model: Any
     mesh: Any
@@ -121,8 +121,8 @@ class TrainerCheckpoints:
             rank_zero_warn(f"{fault}, so this job could not resume from there. {_SHARE}")
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self.roll.before_use("save_checkpoint()")
-        self.sharded.gate.reshard()
+        self.rank_sync.before_use("save_checkpoint()")
+        self.sharded.fsdp_root.reshard()
         if self._save_distributed_checkpoint:
             return {settings.uncompiled_name(name): x for name, x in self.model.state_dict().items()}
         return super().lightning_module_state_dict()  # type: ignore[misc]
@@ -148,7 +148,7 @@ class TrainerCheckpoints:
         checkpoint = self._connector.checked or finding.at(Location.of(checkpoint_path), self.mesh.world)
         rest = state.unpickle(checkpoint, self.mesh, weights_only)
         changes = "; ".join(self._changes_since(rest)) if fitting else ""
-        self.sharded.gate.after_update()
+        self.sharded.fsdp_root.after_update()
         try:
             state.load(checkpoint, rest, self.mesh, "state_dict", self.model, optimizers, self.model.strict_loading)
         except CheckpointError as error:

@@ -26,8 +26,8 @@ def test_attention_plans_with_the_layouts_own_mask_once():
         for _ in range(3):
             x = checkpoint(lit_cp.attention, x, x, x, layout, use_reentrant=False)
         x.sum().backward()
-    ((dealt_by, mask, *_),) = (call.args for call in plan.call_args_list)
-    assert dealt_by is mask is layout.mask
+    ((balanced_by, mask, *_),) = (call.args for call in plan.call_args_list)
+    assert balanced_by is mask is layout.mask
 
 
 def test_a_mask_table_that_was_copied_gives_the_same_attention_and_records_end_with_their_layouts():
@@ -38,7 +38,7 @@ def test_a_mask_table_that_was_copied_gives_the_same_attention_and_records_end_w
     expected = dense(q, q, q, visible_pairs(BOUNDS, True, None))[0]
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), q) for y in (out, expected)))
 
-    record = weakref.ref(records.record_of(layout.mask_table, layout.dealt_by_table))
+    record = weakref.ref(records.record_of(layout.mask_table, layout.balanced_by_table))
     del layout, out
     gc.collect()
     assert record() is None

@@ -17,7 +17,7 @@ from lit_cp.context import group
 from lit_cp.models import plain
 from lit_cp.models.hf import describe_head
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.hf.verify import find_fault, prove
+from lit_cp.models.hf.verify import find_fault, verify_model
 from lit_cp.parallel.model_spec import Projection
 from tests import ranks
 from tests.models.test_families import EXPERTS, FAMILIES, pooled_llama, warnings_of
@@ -60,8 +60,8 @@ def test_a_vision_tower_is_told_from_the_decoder():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=tiny("gemma3_text").config, vision_config=vision)
     with torch.device("meta"):
-        anatomy = describe(transformers.Gemma3ForConditionalGeneration(config))
-    assert [len(stack) for stack in anatomy.stacks] == [2] and [len(stack) for stack in anatomy.tower] == [3]
+        spec = describe(transformers.Gemma3ForConditionalGeneration(config))
+    assert [len(stack) for stack in spec.stacks] == [2] and [len(stack) for stack in spec.vision_stacks] == [3]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def with_a_norm_that_returns_a_pair():
 
 def test_a_part_that_cannot_be_tiled_trains_whole():
     make = partial(Module, with_a_norm_that_returns_a_pair)
-    assert [claim for claim, _ in prove(make().model).doubted] == ["tiles"]
+    assert [claim for claim, _ in verify_model(make().model).rejected] == ["tiles"]
     assert_same_weights(ranks.run(2, fit, make, samples(), {"tile_size": 5}), one_process(make, samples()))
     assert "without its tiles" in ranks.run(2, warnings_of, make, {"tile_size": 5})[0]
 
@@ -148,13 +148,13 @@ def test_a_model_whose_backward_alone_mixes_tokens_is_refused():
 @pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the family")
 def test_a_model_that_magnifies_rounding_is_not_taken_for_inexact(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    assert prove(import_module("census_families").build("dory")).fault is None
+    assert verify_model(import_module("census_families").build("dory")).fault is None
 
 
 def test_lora_on_stacked_experts_passes_the_check_every_time():
     model = with_lora(tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8))
     assert any("experts" in name and "lora" in name for name, _ in model.named_parameters())
-    assert [prove(model.get_base_model()) for _ in range(3)] == [prove(tiny())] * 3
+    assert [verify_model(model.get_base_model()) for _ in range(3)] == [verify_model(tiny())] * 3
 
 
 def host_work_in_a_step(layers):

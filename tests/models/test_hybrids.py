@@ -19,7 +19,7 @@ from lit_cp.context import chain, scans
 from lit_cp.distributed.exchange import ToAll
 from lit_cp.kernels import scans as scan_kernels_on_device
 from lit_cp.models.hf import scan_kernels
-from lit_cp.models.hf.verify import prove
+from lit_cp.models.hf.verify import verify_model
 from lit_cp.parallel import fusion
 from scripts.census_families import build
 from tests import ranks
@@ -226,8 +226,8 @@ def test_the_check_sees_a_wrong_transition_and_gathers_the_mixers_instead(family
         return chain.chain_states(states, 0.9 * transitions, *others)
 
     with mock.patch.object(scans, "chain_states", forgetful):
-        proof = prove(build(family))
-    assert proof.fault is None and [claim for claim, _ in proof.doubted] == ["state passing"]
+        proof = verify_model(build(family))
+    assert proof.fault is None and [claim for claim, _ in proof.rejected] == ["state passing"]
 
 
 def fla(launches, keeps_documents_apart):

@@ -11,7 +11,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from lit_cp.compat.transformers_compat import reference_of
 from lit_cp.models.hf.ssm_patches import keep_cpu_tensors_from_kernels
-from lit_cp.models.hf.verify import Proof, prove
+from lit_cp.models.hf.verify import Verification, verify_model
 from scripts.census_families import build
 
 
@@ -44,7 +44,7 @@ def test_the_model_check_passes_a_hybrid_whose_kernels_are_installed(family, nam
     with with_kernels(sys.modules[type(model).__module__], names):
         with pytest.raises(RuntimeError, match="the kernel was called"):
             model(torch.ones(1, 5, dtype=torch.long), use_cache=False)
-        assert prove(model) == Proof()
+        assert verify_model(model) == Verification()
 
 
 def test_tensors_on_another_device_still_reach_the_kernel():

@@ -46,14 +46,14 @@ def test_a_mask_counts_each_querys_keys(drawn):
 
 @settings(max_examples=200)
 @given(two_masks(), st.booleans(), st.integers(1, 9), st.sampled_from([4, 20, 1000]))
-def test_plans_cover_each_visible_pair_once_and_fetch_only_rows_that_are_used(drawn, dealt_by_another, ranks, rows):
+def test_plans_cover_each_visible_pair_once_and_fetch_only_rows_that_are_used(drawn, balanced_by_another, ranks, rows):
     bounds, causal, options, others = drawn
     mask = mask_of(bounds, causal, **options)
-    dealt_by = mask_of(bounds, causal, **others) if dealt_by_another else mask
-    owned = [[t for run in runs for t in run] for runs in partition(dealt_by, ranks)]
+    balanced_by = mask_of(bounds, causal, **others) if balanced_by_another else mask
+    owned = [[t for run in runs for t in run] for runs in partition(balanced_by, ranks)]
     assert sorted(t for tokens in owned for t in tokens) == list(range(bounds[-1]))
-    plans = [plan(dealt_by, mask, ranks, rank, rows) for rank in range(ranks)]
-    assert sum(step.fetch for mine in plans for step in mine.steps) == fetched_rows(mask, partition(dealt_by, ranks))
+    plans = [plan(balanced_by, mask, ranks, rank, rows) for rank in range(ranks)]
+    assert sum(step.fetch for mine in plans for step in mine.steps) == fetched_rows(mask, partition(balanced_by, ranks))
     counts = torch.zeros(bounds[-1], bounds[-1], dtype=torch.int64)
 
     def count(calls, queries, keys):

@@ -20,20 +20,20 @@ from lit_cp.compat.torch_compat import child_table, tree_leaves
 from lit_cp.compat.transformers_compat import attention_of, set_attention
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.kernels.rows import download
 from lit_cp.models.hf import inputs as model_inputs
 from lit_cp.models.hf.attention import IMPLEMENTATION, PACKING, RUNNING, Running, ShardedMask, use_attention
 from lit_cp.models.hf.aux_loss import LocalLogits
-from lit_cp.models.hf.describe import towers_in
+from lit_cp.models.hf.describe import vision_encoders_in
 from lit_cp.models.hf.errors import CacheError, UnshardableCallError, UnsupportedModelError
 from lit_cp.models.hf.masks import Rule
 from lit_cp.models.hf.packing import READ, Packing
 from lit_cp.models.hf.passes import Passes
-from lit_cp.models.hf.vision_encoder import METHODS, Towers
-from lit_cp.parallel.auto_checkpointing import SharedRoom
-from lit_cp.parallel.fsdp_root import Gate
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.models.hf.vision_encoder import METHODS, VisionEncoders
+from lit_cp.parallel.auto_checkpointing import SharedFreeMemory
+from lit_cp.parallel.fsdp_root import FsdpRoot
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import by_name, holding, wrap_forward
 from lit_cp.parallel.outputs import ShardedOutput
 from lit_cp.parallel.tiling import current_autocast
@@ -58,7 +58,7 @@ class Crossing:
 CROSSING: ContextVar[Crossing | None] = ContextVar("lit_cp_crossing", default=None)
 
 
-class Boundary:
+class ShardedBackbone:
     """Installs the wrapper on the model's backbones.
 
     The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
@@ -70,50 +70,52 @@ class Boundary:
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        spec: ModelSpec,
         group: ContextParallelGroup,
-        gate: Gate,
+        fsdp_root: FsdpRoot,
         run_backbone: Callable[..., Any] = lambda fn, **inputs: fn(**inputs),
         passes: Passes | None = None,
-        room: SharedRoom | None = None,
+        room: SharedFreeMemory | None = None,
         attend: Callable[..., Tensor] = attention,
         with_data_ranks: Callable[[Any], list[Any]] = lambda value: [value],
         warn: Callable[[str], None] = lambda message: None,
-        shares: RowGroup | None = None,
+        shares: SequenceGroup | None = None,
     ) -> None:
-        if not anatomy.boundary:
+        if not spec.backbones:
             raise UnsupportedModelError("it has no backbone apart from its head")
-        self.model: PreTrainedModel = anatomy.model
-        self.group, self.gate, self._anatomy = group, gate, anatomy
+        self.model: PreTrainedModel = spec.model
+        self.group, self.fsdp_root, self._spec = group, fsdp_root, spec
         self._run_backbone, self._attend = run_backbone, attend
-        self._passes, self._room = passes or Passes(gate, peers=1), room
+        self._passes, self._room = passes or Passes(fsdp_root, peers=1), room
         self._with_data_ranks, self._shares = with_data_ranks, shares
         self._flash_rules = "flash" in str(attention_of(self.model.config))
         self._numbering = model_inputs.numbering_of(self.model)
-        in_blocks = {part for block in anatomy.blocks for part in block.module.modules()}
+        in_blocks = {part for block in spec.blocks for part in block.module.modules()}
         self.outside_blocks = [part for part in self.model.modules() if part not in in_blocks]
         # The user's own FSDP units outside the layers must see real outputs, and be called once.
         self.is_lazy = not any(isinstance(part, FSDPModule) for part in self.outside_blocks)
         self.is_sharded = True  # but not during a call that runs whole on every rank
-        self._own_attention = use_attention(self.model, IMPLEMENTATION, apart=towers_in(self.model))
+        self._own_attention = use_attention(self.model, IMPLEMENTATION, apart=vision_encoders_in(self.model))
 
-        owners = [part for part in (self.model, *anatomy.boundary[:-1]) if any(hasattr(part, name) for name in METHODS)]
-        self._towers = Towers(owners[-1], group, run_backbone, with_data_ranks, warn) if owners else None
-        for backbone in anatomy.boundary:
+        owners = [part for part in (self.model, *spec.backbones[:-1]) if any(hasattr(part, name) for name in METHODS)]
+        self._vision_encoders = (
+            VisionEncoders(owners[-1], group, run_backbone, with_data_ranks, warn) if owners else None
+        )
+        for backbone in spec.backbones:
             wrap_forward(backbone, torch.compiler.disable(partial(self._backbone, backbone, backbone in owners)))
-        if self._towers is not None:
-            self._towers.watch(lambda: self.is_sharded)
+        if self._vision_encoders is not None:
+            self._vision_encoders.watch(lambda: self.is_sharded)
 
     @property
     def starts_with_pass(self) -> bool:
         """Whether a call of the model, or of a backbone, reaches `Gate.before_pass` ahead of any collective."""
-        inside = set(self._anatomy.boundary[0].modules())
-        is_plain = self._towers is None and not self._anatomy.tower and self.is_lazy
-        return is_plain and all(block.module in inside for block in self._anatomy.blocks)
+        inside = set(self._spec.backbones[0].modules())
+        is_plain = self._vision_encoders is None and not self._spec.vision_stacks and self.is_lazy
+        return is_plain and all(block.module in inside for block in self._spec.blocks)
 
     def allow_whole_calls(self) -> None:
         """Goes around all other wrappers of the model."""
-        for module in {self.model: None, self._anatomy.boundary[0]: None}:
+        for module in {self.model: None, self._spec.backbones[0]: None}:
             wrap_forward(module, torch.compiler.disable(self._whole_if_need_be))
         if self.model.can_generate() and hasattr(self.model, "generate"):
             self.model.generate = wraps(self.model.generate)(partial(self._generate, self.model.generate))
@@ -141,7 +143,7 @@ class Boundary:
 
     @contextmanager
     def _whole(self) -> Iterator[None]:
-        self.gate.announce_now()
+        self.fsdp_root.announce_now()
         before, self.is_sharded = self.is_sharded, False
         for config, implementation in self._own_attention:
             set_attention(config, implementation or "eager")
@@ -163,9 +165,13 @@ class Boundary:
         inputs = by_name(forward, args, kwargs)
         wants_dict = self.wants_dict(inputs)
         model_inputs.refuse_unshardable(inputs, self.model.config)
-        if self._towers is not None and not (merges and model_inputs.goes_beyond_text(inputs)):
-            self._towers.catch_up()
-        if merges and self._towers is not None and (self._towers.ties or model_inputs.goes_beyond_text(inputs)):
+        if self._vision_encoders is not None and not (merges and model_inputs.goes_beyond_text(inputs)):
+            self._vision_encoders.catch_up()
+        if (
+            merges
+            and self._vision_encoders is not None
+            and (self._vision_encoders.ties or model_inputs.goes_beyond_text(inputs))
+        ):
             output = self._around_decoder(forward, inputs, head)
         else:
             output = self._on_shard(module, forward, inputs, head)
@@ -181,12 +187,12 @@ class Boundary:
         return output
 
     def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
-        if head is not None and self._anatomy.is_hybrid:
+        if head is not None and self._spec.is_hybrid:
             inputs = model_inputs.with_documents(inputs, head.given)
         rules = model_inputs.take_rules(inputs)
         readable = self._read(inputs, head)
         device = next(x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None).device
-        config, causal = self.model.config.get_text_config(), self._anatomy.causal
+        config, causal = self.model.config.get_text_config(), self._spec.causal
         try:
             packing = Packing(
                 readable, device, config, self.group, self._flash_rules, self._numbering, causal, self._shares
@@ -194,7 +200,7 @@ class Boundary:
         except Exception:
             self._passes.compare_inputs(readable)
             raise
-        with self._passes.running(self._anatomy, readable, packing, self._room):
+        with self._passes.running(self._spec, readable, packing, self._room):
             local = self._run(module, forward, inputs, packing, rules)
         return self._outputs(module, local, packing, head)
 
@@ -216,13 +222,15 @@ class Boundary:
     ) -> ModelOutput:
         """The backbone's output for this rank's tokens."""
         local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
-        if self._towers is not None and self._towers.ties and "inputs_embeds" in local_inputs:
+        if self._vision_encoders is not None and self._vision_encoders.ties and "inputs_embeds" in local_inputs:
             embeddings = local_inputs["inputs_embeds"]
-            local_inputs["inputs_embeds"] = embeddings + torch.stack(self._towers.ties).sum().to(embeddings.dtype)
+            local_inputs["inputs_embeds"] = embeddings + torch.stack(self._vision_encoders.ties).sum().to(
+                embeddings.dtype
+            )
         running = Running(packing, self._attend, rules if isinstance(rules, Rule) else None)
         if isinstance(rules, Mapping):
             local_inputs["attention_mask"] = {name: rule and ShardedMask(running, rule) for name, rule in rules.items()}
-        if self._anatomy.is_hybrid:
+        if self._spec.is_hybrid:
             model_inputs.refuse_holes(packing)
             local_inputs[PACKING] = packing
 
@@ -255,14 +263,14 @@ class Boundary:
     def later(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
         """`fn`, as it would run now: with the present autocast and gradient modes, and the root's parameters."""
         autocast = current_autocast(next(self.model.parameters()).device.type)
-        with_grad, updates = torch.is_grad_enabled(), self.gate.updates
+        with_grad, updates = torch.is_grad_enabled(), self.fsdp_root.updates
 
         def run(*args: Any) -> Any:
-            if uses_weights and self.gate.updates != updates:
+            if uses_weights and self.fsdp_root.updates != updates:
                 raise RuntimeError("Logits and pooled outputs are computed when they are read, and the weights have "
                                    "changed since this forward pass. Read them before the optimizer step.")  # fmt: skip
             with autocast(), torch.set_grad_enabled(with_grad):
-                return self.gate(fn, *args)
+                return self.fsdp_root(fn, *args)
 
         return torch.compiler.disable(run)
 

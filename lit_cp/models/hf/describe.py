@@ -11,9 +11,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.models.hf.describe_head import describe_head
-from lit_cp.models.hf.ssm_patches import seams_of
+from lit_cp.models.hf.ssm_patches import ssm_patches_of
 from lit_cp.models.plain import bare_block, describe_stacks
-from lit_cp.parallel.model_spec import Anatomy, Block, Mixer
+from lit_cp.parallel.model_spec import Block, Mixer, ModelSpec
 from lit_cp.parallel.modules import is_stack, outermost
 from lit_cp.parallel.tensor_parallel import FUSED, STYLES, Region, Style, regions_of
 
@@ -22,30 +22,30 @@ _OTHER_MIXERS = re.compile(
 )
 
 
-def describe(model: PreTrainedModel) -> Anatomy:
+def describe(model: PreTrainedModel) -> ModelSpec:
     """Needs no weights. The model check proves what this claims."""
     try:
-        boundary, config = _backbones(model), model.config.get_text_config()
+        backbones, config = _backbones(model), model.config.get_text_config()
     except NotImplementedError:  # it does not say where its embeddings are
-        return Anatomy(model, ())
-    others = towers_in(model)
+        return ModelSpec(model, ())
+    others = vision_encoders_in(model)
     stacks = [stack for _, stack in outermost(model, is_stack)]
     places = {layer: index for stack in stacks for index, layer in enumerate(stack)}
     decoder = describe_stacks((stack for stack in stacks if stack not in others), partial(_block, config, places))
     tower = describe_stacks((stack for stack in stacks if stack in others), bare_block)
     regions = tuple(_regions(model, {mixer.module: mixer for s in decoder for block in s for mixer in block.mixers}))
-    outer = (child for backbone in boundary for child in backbone.children() if not any(child.children()))
+    outer = (child for backbone in backbones for child in backbone.children() if not any(child.children()))
     norms = tuple(child for child in outer if _is_norm(child) and _takes_one_tensor(child))
-    head = describe_head(model, boundary)
+    head = describe_head(model, backbones)
     attentions = [m.module for stack in decoder for block in stack for m in block.mixers if m.kind == "attention"]
     looks_back = not attentions or any(getattr(part, "is_causal", True) for part in attentions)
     causal = looks_back and getattr(config, "is_causal", True)
-    return Anatomy(model, decoder, boundary, tower, head, regions, repeatable=True, norms=norms, causal=bool(causal))
+    return ModelSpec(model, decoder, backbones, tower, head, regions, repeatable=True, norms=norms, causal=bool(causal))
 
 
-def towers_in(model: PreTrainedModel) -> set[nn.Module]:
+def vision_encoders_in(model: PreTrainedModel) -> set[nn.Module]:
     """With all their parts."""
-    return {part for other in model.modules() if _is_tower(other, model) for part in other.modules()}
+    return {part for other in model.modules() if _is_vision_encoder(other, model) for part in other.modules()}
 
 
 def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:
@@ -60,7 +60,7 @@ def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:
     )
 
 
-def _is_tower(part: nn.Module, model: PreTrainedModel) -> bool:
+def _is_vision_encoder(part: nn.Module, model: PreTrainedModel) -> bool:
     """A model inside the model, with a config of its own, that never sees the tokens' embeddings."""
     if not isinstance(part, PreTrainedModel) or model.get_input_embeddings() in part.modules():
         return False
@@ -107,9 +107,9 @@ def _mixer_kind(module: nn.Module) -> Literal["attention", "convolution", "scan"
     """If it is a mixer."""
     convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
     if hasattr(module, "A_log") or (convolves and any(hasattr(child, "A_log") for child in module.children())):
-        return "scan" if "scan" in seams_of(module) else "unknown"
+        return "scan" if "scan" in ssm_patches_of(module) else "unknown"
     if convolves:
-        return "convolution" if "convolution" in seams_of(module) else "unknown"
+        return "convolution" if "convolution" in ssm_patches_of(module) else "unknown"
     if "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names:
         return "attention"
     is_leaf = not any("attention_mask" in _parameters(child) for child in module.children())

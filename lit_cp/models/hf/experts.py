@@ -7,17 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_cp.compat.transformers_compat import adapts_a_parameter, with_lora_of
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.parallel.expert_parallel import Dispatch, ExpertGroup
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import wrap_forward
 
 
 def dispatch_tokens(
-    anatomy: Anatomy, group: ExpertGroup, rows_to_share: Callable[[], RowGroup | None] = lambda: None
+    spec: ModelSpec, group: ExpertGroup, rows_to_share: Callable[[], SequenceGroup | None] = lambda: None
 ) -> list[Dispatch]:
     found = []
-    for block in anatomy.blocks:
+    for block in spec.blocks:
         for module in block.routed:
             adapters = adapters_of(module, block.module)
             for adapter in adapters:  # it would add the change of all experts to the weights of a few

@@ -19,7 +19,7 @@ from lit_cp.compat.torch_compat import hook_tables, tree_leaves
 from lit_cp.distributed.rank_sync import brief
 from lit_cp.loss.cross_entropy import FusedLoss
 from lit_cp.models.hf.aux_loss import takes_local_logits
-from lit_cp.models.hf.backbone import CROSSING, Boundary, Crossing
+from lit_cp.models.hf.backbone import CROSSING, Crossing, ShardedBackbone
 from lit_cp.parallel.dry_run import Call, difference
 from lit_cp.parallel.layers import Setting
 from lit_cp.parallel.model_spec import Head
@@ -41,10 +41,10 @@ class _Pass(Crossing):
 class ShardedHead:
     """Installs the wrapper on the model's forward, and takes the place of transformers' causal or masked loss."""
 
-    def __init__(self, head: Head, boundary: Boundary, setting: Setting) -> None:
+    def __init__(self, head: Head, backbone: ShardedBackbone, setting: Setting) -> None:
         self.trained_tokens = 0  # labels that have entered a differentiable loss; the strategy reads and resets it
         self.saw_labels = False
-        self._head, self._boundary, self._setting, self._model = head, boundary, setting, boundary.model
+        self._head, self._backbone, self._setting, self._model = head, backbone, setting, backbone.model
         self._fused = None if head.projection is None else FusedLoss(head.projection, setting.loss_tile)
         if self._fused is not None and setting.fusion is not None:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
@@ -56,11 +56,11 @@ class ShardedHead:
         wrap_forward(self._model, torch.compiler.disable(self._forward))
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._boundary.is_sharded:
+        if not self._backbone.is_sharded:
             return forward(*args, **kwargs)
         inputs = by_name(forward, args, kwargs)
         keeps_some = isinstance(inputs.get("logits_to_keep"), Tensor) or bool(inputs.get("logits_to_keep"))
-        takes_tiles = self._head.takes_tiles and self._boundary.is_lazy and self._model.loss_function == self._loss
+        takes_tiles = self._head.takes_tiles and self._backbone.is_lazy and self._model.loss_function == self._loss
         labels = [x for name in ("labels", "shift_labels") if isinstance(x := inputs.get(name), Tensor)]
         whole = keeps_some or not takes_tiles
         call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
@@ -72,7 +72,7 @@ class ShardedHead:
                 self._count(call.packing.labelled(self._targets(call.on_host[inputs["labels"]]))[2], loss)
             return output
 
-        wants_dict, call.sums_routers = self._boundary.wants_dict(inputs), self._sums_routers
+        wants_dict, call.sums_routers = self._backbone.wants_dict(inputs), self._sums_routers
         withheld = None if self._head.asks_for_loss else inputs.pop("labels", None)
         with holding(CROSSING, call):
             output = forward(**inputs, return_dict=True)
@@ -86,7 +86,7 @@ class ShardedHead:
             mine = values.new_zeros(call.packing.rows).index_copy(0, rows, values)
             return call.packing.gather(mine, zero_is_exact=True).clone()  # FSDP warns of a view
 
-        later = partial(self._boundary.later, uses_weights=True)
+        later = partial(self._backbone.later, uses_weights=True)
         lazy = {name: value for name, value in call.lazy.items() if name in ("hidden_states", "router_logits")}
         lazy["logits"] = later(logits)
         sharded = ShardedOutput(type(output), eager, lazy, later(log_probs), self._lazy_logits(call))
@@ -101,7 +101,7 @@ class ShardedHead:
                 return self._logits(call, tile)
 
         # The gate opens in the reader's gradient mode, so that backward finds even a frozen teacher's head gathered.
-        with_weights = partial(self._boundary.gate, self._boundary.later(operator.call, uses_weights=True))
+        with_weights = partial(self._backbone.fsdp_root, self._backbone.later(operator.call, uses_weights=True))
         hidden = call.local.last_hidden_state
         deal = (
             packing.kept.numpy().tobytes(),
@@ -165,7 +165,7 @@ class ShardedHead:
 
     def _parameters(self) -> list[Tensor]:
         """Those that making logits may use."""
-        return list({p: None for part in self._boundary.outside_blocks for p in part.parameters(recurse=False)})
+        return list({p: None for part in self._backbone.outside_blocks for p in part.parameters(recurse=False)})
 
     def _fused_loss(self, call: _Pass, hidden: Tensor) -> FusedLoss | None:
         """If the head is still the bare weight that was described, and the fused loss has matched it here."""

@@ -16,26 +16,26 @@ from lit_cp.models.hf.attention import PACKING, RUNNING, ShardedMask
 from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.packing import Packing
 from lit_cp.models.hf.scan_kernels import Kernels
-from lit_cp.models.hf.ssm_patches import MIXING, Mixing, install_seams, seams_of
-from lit_cp.parallel.model_spec import Anatomy, Mixer
+from lit_cp.models.hf.ssm_patches import MIXING, Mixing, install_ssm_patches, ssm_patches_of
+from lit_cp.parallel.model_spec import Mixer, ModelSpec
 from lit_cp.parallel.modules import holding, wrap_forward
 
 
-def shard_mixers(anatomy: Anatomy, warn: Callable[[str], None]) -> None:
+def shard_mixers(spec: ModelSpec, warn: Callable[[str], None]) -> None:
     """Goes inside recomputation, and `hand_on_packing` outside it."""
-    for part in anatomy.boundary[-1].modules():
-        install_seams(part)
-    for mixer in {mixer.module: mixer for mixer in anatomy.mixers if mixer.kind != "attention"}.values():
-        wrapper = partial(_on_documents if mixer.kind == "unknown" else _through_seams, mixer)
+    for part in spec.backbones[-1].modules():
+        install_ssm_patches(part)
+    for mixer in {mixer.module: mixer for mixer in spec.mixers if mixer.kind != "attention"}.values():
+        wrapper = partial(_on_documents if mixer.kind == "unknown" else _through_ssm_patches, mixer)
         wrap_forward(mixer.module, torch.compiler.disable(wrapper))
         if "attention_mask" in (names := list(inspect.signature(mixer.module.forward).parameters)):
             wrap_forward(mixer.module, torch.compiler.disable(partial(_with_own_mask, names.index("attention_mask"))))
     run = partial(_mixing, Kernels(warn))
-    for block in (block for block in anatomy.blocks if block.is_hybrid):
+    for block in (block for block in spec.blocks if block.is_hybrid):
         wrap_forward(block.module, run)
 
 
-def hand_on_packing(anatomy: Anatomy, is_sharded: Callable[[], bool]) -> None:
+def hand_on_packing(spec: ModelSpec, is_sharded: Callable[[], bool]) -> None:
     """These layers get no mask to carry the layout, so it is a keyword, which some backbones do not pass on."""
 
     def with_packing(needs_it: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -44,22 +44,22 @@ def hand_on_packing(anatomy: Anatomy, is_sharded: Callable[[], bool]) -> None:
         elif PACKING not in kwargs and is_sharded():
             if (running := RUNNING.get()) is None:
                 raise UnsupportedModelError(
-                    f"A layer of {type(anatomy.model).__name__} ran outside the forward pass of its backbone. If that "
+                    f"A layer of {type(spec.model).__name__} ran outside the forward pass of its backbone. If that "
                     "was transformers' gradient checkpointing, use the strategy's activation_checkpointing instead."
                 )
             kwargs[PACKING] = running.packing
         return forward(*args, **kwargs)
 
-    for block in (block for stack in anatomy.stacks for block in stack):
+    for block in (block for stack in spec.stacks for block in stack):
         wrap_forward(block.module, partial(with_packing, block.is_hybrid))
 
 
-def gathered_warning(anatomy: Anatomy, ranks: int) -> str | None:
-    counts = Counter(type(mixer.module).__name__ for mixer in anatomy.mixers if mixer.kind == "unknown")
+def gathered_warning(spec: ModelSpec, ranks: int) -> str | None:
+    counts = Counter(type(mixer.module).__name__ for mixer in spec.mixers if mixer.kind == "unknown")
     if not counts or ranks == 1:
         return None
     return (
-        f"{type(anatomy.model).__name__} runs {', '.join(f'{count} × {name}' for name, count in counts.items())} on "
+        f"{type(spec.model).__name__} runs {', '.join(f'{count} × {name}' for name, count in counts.items())} on "
         "gathered documents, since lit_cp knows no way to pass their state on. That is exact, but for a document that "
         f"spans the {ranks} context ranks these layers take one device's time and memory on each of them."
     )
@@ -82,13 +82,13 @@ def _with_own_mask(place: int, forward: Callable[..., Any], /, *args: Any, **kwa
     return forward(*args, **kwargs | {"attention_mask": mask})
 
 
-def _through_seams(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _through_ssm_patches(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (mixing := MIXING.get()) is None:
         return forward(*args, **kwargs)
     mixing.passed.clear()
     out = forward(*args, **kwargs)
     convolves = any(isinstance(part, nn.Conv1d) for part in mixer.module.modules())
-    needed = {mixer.kind, "convolution"} & seams_of(mixer.module) if convolves else {mixer.kind}
+    needed = {mixer.kind, "convolution"} & ssm_patches_of(mixer.module) if convolves else {mixer.kind}
     if missed := needed - mixing.passed:
         raise UnsupportedModelError(
             f"{type(mixer.module).__name__} ran its {' and '.join(sorted(missed))} without transformers' function for "

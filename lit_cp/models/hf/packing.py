@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.kernels.rows import upload
 from lit_cp.models.hf.errors import UnshardableCallError, UnsupportedModelError
 from lit_cp.models.hf.masks import Rule
@@ -50,7 +50,7 @@ class Packing:
         flash_rules: bool,
         numbering: Numbering,
         causal: bool,
-        shares: RowGroup | None = None,
+        shares: SequenceGroup | None = None,
     ) -> None:
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         self.shape, self.device = tuple(tokens.shape[:2]), device

@@ -18,9 +18,9 @@ from lit_cp.context.records import Implied
 from lit_cp.distributed.rank_sync import checksum
 from lit_cp.models.batches import Fingerprint, fingerprint
 from lit_cp.models.hf.packing import READ, Packing
-from lit_cp.parallel.auto_checkpointing import Demand, SharedRoom
-from lit_cp.parallel.fsdp_root import Gate
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.auto_checkpointing import Demand, SharedFreeMemory
+from lit_cp.parallel.fsdp_root import FsdpRoot
+from lit_cp.parallel.model_spec import ModelSpec
 
 _PLAIN = (bool, int, float, type(None))
 
@@ -38,21 +38,21 @@ class _Report(NamedTuple):
 class Passes:
     """The forward passes of a module's sharded models, on one of `peers` ranks that hold each batch."""
 
-    def __init__(self, gate: Gate, peers: int) -> None:
-        self._gate, self._peers = gate, peers
+    def __init__(self, fsdp_root: FsdpRoot, peers: int) -> None:
+        self._fsdp_root, self._peers = fsdp_root, peers
         self._known_settings: deque[bytes] = deque(maxlen=32)
         self._latest: Implied | None = None  # of the last pass that had gradients
 
     def compare_inputs(self, inputs: Mapping[str, Any]) -> None:
         """For inputs that this rank could not pack. If they differ from its peers', that is the better error."""
-        self._gate.before_pass(self._fingerprint(inputs), None)
+        self._fsdp_root.before_pass(self._fingerprint(inputs), None)
 
     @contextmanager
     def running(
-        self, anatomy: Anatomy, inputs: Mapping[str, Any], packing: Packing, room: SharedRoom | None
+        self, spec: ModelSpec, inputs: Mapping[str, Any], packing: Packing, room: SharedFreeMemory | None
     ) -> Iterator[None]:
         """Around the backbone. `inputs` are the whole batch's, with those that are compared on the host."""
-        settings, has_grad = checksum(_settings(anatomy, inputs, packing)), torch.is_grad_enabled()
+        settings, has_grad = checksum(_settings(spec, inputs, packing)), torch.is_grad_enabled()
         mine = _Report(
             rows=packing.rows,
             room=room() if room is not None and has_grad else 0.0,
@@ -62,7 +62,7 @@ class Passes:
             knows_settings=settings in self._known_settings,
             awaits_backward=self._latest is not None and not self._latest.backward_has_run,
         )
-        reports = self._gate.before_pass(self._fingerprint(inputs), mine)
+        reports = self._fsdp_root.before_pass(self._fingerprint(inputs), mine)
         if None in reports:
             raise ValueError("Another rank could not read the model's inputs. Its own output gives the cause.")
         self._note_implied(reports, packing.layout.implied, has_grad)
@@ -92,11 +92,11 @@ class Passes:
         return fingerprint({name: inputs.get(name) for name in READ}, "inputs") if self._peers > 1 else {}
 
 
-def _settings(anatomy: Anatomy, inputs: Mapping[str, Any], packing: Packing) -> list[object]:
+def _settings(spec: ModelSpec, inputs: Mapping[str, Any], packing: Packing) -> list[object]:
     """All that decides, beside the layout and the weights' shapes, which options the mixers will pass."""
     device, embeddings = packing.device.type, inputs.get("inputs_embeds")
-    model: Any = anatomy.model
-    holders = (model.config.get_text_config(), *(mixer.module for mixer in anatomy.mixers))
+    model: Any = spec.model
+    holders = (model.config.get_text_config(), *(mixer.module for mixer in spec.mixers))
     return [
         type(model).__name__,
         torch.is_grad_enabled(),

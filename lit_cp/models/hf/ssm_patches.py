@@ -95,7 +95,7 @@ _SEAMS: dict[str, tuple[str, Callable[..., Any]]] = {
 }
 
 
-def seams_of(module: nn.Module) -> set[str]:
+def ssm_patches_of(module: nn.Module) -> set[str]:
     """The kinds of seam that the module's code can reach."""
     return {kind for name, (kind, _) in _SEAMS.items() if name in _namespace(module)}
 
@@ -121,7 +121,7 @@ def _by_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-def install_seams(module: nn.Module) -> None:
+def install_ssm_patches(module: nn.Module) -> None:
     keep_cpu_tensors_from_kernels(module)
     names = _namespace(module)
     for name in _SEAMS.keys() & names.keys():

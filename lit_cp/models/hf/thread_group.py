@@ -12,7 +12,7 @@ from lit_cp.compat.torch_compat import close_checkpoints
 from lit_cp.context.attention import attention
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
-from lit_cp.distributed.sequence_collectives import RowGroup
+from lit_cp.distributed.sequence_collectives import SequenceGroup
 from lit_cp.plan.traffic import Expected
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class ThreadGroup(ContextParallelGroup):
         pass
 
 
-class ThreadRows(RowGroup):
+class ThreadRows(SequenceGroup):
     """The same threads, as tensor ranks."""
 
     def __init__(self, group: ThreadGroup) -> None:

@@ -22,14 +22,23 @@ from lit_cp.models.hf.errors import UnsupportedModelError
 from lit_cp.models.hf.probe_model import VOCABULARY, quietly, stand_in, structure
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.thread_group import ThreadGroup, attend_gathered, on_threads
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.fusion import Fusion
 from lit_cp.parallel.layers import Setting
-from lit_cp.parallel.model_spec import Claim
+from lit_cp.parallel.model_spec import Optimisation
 from lit_cp.parallel.options import Options
 from lit_cp.parallel.outputs import IGNORED
 
-__all__ = ["Proof", "brief", "find_fault", "find_fusion_fault", "probe_batch", "prove", "refusal", "relative_error"]
+__all__ = [
+    "Verification",
+    "brief",
+    "find_fault",
+    "find_fusion_fault",
+    "probe_batch",
+    "refusal",
+    "relative_error",
+    "verify_model",
+]
 
 TOLERANCE = 2e-4  # relative; fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
 GRADIENT_TOLERANCE = 1e-3  # both give way in a model that is seen to magnify rounding beyond them
@@ -46,14 +55,14 @@ Observed = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Proof:
+class Verification:
     fault: str | None = None  # why the model is not exact under context parallelism
-    doubted: tuple[tuple[Claim, str], ...] = ()  # the claims that it is exact without, and what each did
+    rejected: tuple[tuple[Optimisation, str], ...] = ()  # the claims that it is exact without, and what each did
 
 
 def find_fault(model: PreTrainedModel) -> str | None:
     """Why `model` is not exact under context parallelism, or None if it is."""
-    return prove(model).fault
+    return verify_model(model).fault
 
 
 def is_suspect(model: PreTrainedModel) -> bool:
@@ -62,27 +71,34 @@ def is_suspect(model: PreTrainedModel) -> bool:
 
 
 @full_precision()
-def prove(model: PreTrainedModel, recomputes: bool = True) -> Proof:
+def verify_model(model: PreTrainedModel, recomputes: bool = True) -> Verification:
     if denied := _denied(model):
-        return Proof(denied)
+        return Verification(denied)
     with quietly():
         try:
             copy = trainable(stand_in(model))
             batch = probe_batch(copy)
             expected = observe(structure(copy), batch)
         except Exception as error:
-            return Proof(f"the probe could not run it on one device ({brief(error)})")
+            return Verification(f"the probe could not run it on one device ({brief(error)})")
         fault_without = partial(
             _fault, copy, batch, expected, Options(tile_size=_TILE, activation_checkpointing=recomputes)
         )
-        claims: tuple[Claim, ...] = get_args(Claim)
+        optimisations: tuple[Optimisation, ...] = get_args(Optimisation)
         if fault_without(()) is None:
-            return Proof()
-        if fault := fault_without(claims):  # gathering a mixer may fail in a way of its own, which hides the cause
-            return Proof(fault_without(("fused head", "tiles")) if describe(copy).is_hybrid else fault)
-        faults = {claim: fault_without(tuple(other for other in claims if other != claim)) for claim in claims}
-        doubted = tuple((claim, fault) for claim, fault in faults.items() if fault)
-        return Proof(doubted=doubted or tuple((claim, "the claims fail together") for claim in claims))
+            return Verification()
+        if fault := fault_without(
+            optimisations
+        ):  # gathering a mixer may fail in a way of its own, which hides the cause
+            return Verification(fault_without(("fused head", "tiles")) if describe(copy).is_hybrid else fault)
+        faults = {
+            optimisation: fault_without(tuple(other for other in optimisations if other != optimisation))
+            for optimisation in optimisations
+        }
+        rejected = tuple((optimisation, fault) for optimisation, fault in faults.items() if fault)
+        return Verification(
+            rejected=rejected or tuple((optimisation, "the claims fail together") for optimisation in optimisations)
+        )
 
 
 def find_fusion_fault(model: PreTrainedModel) -> str | None:
@@ -91,7 +107,7 @@ def find_fusion_fault(model: PreTrainedModel) -> str | None:
     with quietly():
         copy = trainable(stand_in(model))
         setting = Setting(Options(), torch.device("cpu"), fusion=fusion)
-        shard_model(describe(copy).without(["fused head"]), ContextParallelGroup.alone(), Gate(), setting)
+        shard_model(describe(copy).without(["fused head"]), ContextParallelGroup.alone(), FsdpRoot(), setting)
         observe(copy, probe_batch(copy))
     return fusion.fault
 
@@ -154,11 +170,15 @@ def observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
 
 
 def _fault(
-    model: PreTrainedModel, batch: dict[str, Any], expected: Observed, options: Options, given_up: tuple[Claim, ...]
+    model: PreTrainedModel,
+    batch: dict[str, Any],
+    expected: Observed,
+    options: Options,
+    given_up: tuple[Optimisation, ...],
 ) -> str | None:
     def shard(own: PreTrainedModel, group: ThreadGroup) -> None:
         setting = Setting(options, torch.device("cpu"), tries_loss=False)
-        shard_model(describe(own).without(given_up), group, Gate(), setting, attend=attend_gathered)
+        shard_model(describe(own).without(given_up), group, FsdpRoot(), setting, attend=attend_gathered)
 
     return fault_on_threads(model, batch, expected, shard)
 

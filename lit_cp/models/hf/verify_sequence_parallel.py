@@ -15,11 +15,11 @@ from lit_cp.models.hf.probe_model import quietly, stand_in, structure
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.thread_group import ThreadGroup, ThreadRows
 from lit_cp.models.hf.verify import brief, fault_on_threads, observe, probe_batch, trainable
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting
-from lit_cp.parallel.model_spec import Claim
+from lit_cp.parallel.model_spec import Optimisation
 from lit_cp.parallel.options import Options
-from lit_cp.parallel.sequence_parallel import Shares
+from lit_cp.parallel.sequence_parallel import SequenceParallel
 from lit_cp.parallel.tensor_parallel import Region
 
 
@@ -29,11 +29,13 @@ class Sharing(NamedTuple):
 
 
 @full_precision()
-def prove_sharing(model: Any, given_up: tuple[Claim, ...] = ()) -> Sharing:
+def verify_sequence_parallel(model: Any, given_up: tuple[Optimisation, ...] = ()) -> Sharing:
     def shard(own: Any, group: ThreadGroup) -> None:
         setting = Setting(Options(), torch.device("cpu"), tries_loss=False)
         alone = ContextParallelGroup.alone(kernel="tiled")
-        shard_model(describe(own).without(given_up), alone, Gate(), setting, shares=Shares(ThreadRows(group)))
+        shard_model(
+            describe(own).without(given_up), alone, FsdpRoot(), setting, shares=SequenceParallel(ThreadRows(group))
+        )
 
     with quietly():
         try:

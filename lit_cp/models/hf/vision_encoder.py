@@ -75,7 +75,7 @@ class Items:
         return self.inputs | {name: x[start:stop] for name, x in self.listed.items()} | {self.pixels: pixels}
 
 
-class Towers:
+class VisionEncoders:
     """Takes over the calls that `owner`'s forward makes for features. One that the user makes runs as it is.
 
     `run_own` calls a function under this shard's random stream. `with_data_ranks` gives each data rank's value.

@@ -4,16 +4,16 @@ from collections.abc import Callable, Container, Iterable
 
 from torch import nn
 
-from lit_cp.parallel.model_spec import Anatomy, Block, Stack
+from lit_cp.parallel.model_spec import Block, ModelSpec, Stack
 from lit_cp.parallel.modules import is_stack, likeness, outermost
 from lit_cp.parallel.tensor_parallel import declared_regions
 
 
-def describe(module: nn.Module, described: Container[nn.Module] = (), with_regions: bool = True) -> Anatomy:
+def describe(module: nn.Module, described: Container[nn.Module] = (), with_regions: bool = True) -> ModelSpec:
     """All of `module` but the models in it that are `described` already."""
     stacks = (stack for _, stack in outermost(module, lambda part: part in described or is_stack(part)))
     own = [stack for stack in stacks if not any(part in described for part in stack.modules())]
-    return Anatomy(
+    return ModelSpec(
         module, describe_stacks(own, bare_block), regions=tuple(declared_regions(module) if with_regions else ())
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.modules import wrap_forward
 
 
@@ -19,9 +19,13 @@ class Dropouts:
     """
 
     def __init__(
-        self, parts: Iterable[nn.Module], is_by_hand: Callable[[], bool], own_stream: Callable[..., Any], gate: Gate
+        self,
+        parts: Iterable[nn.Module],
+        is_by_hand: Callable[[], bool],
+        own_stream: Callable[..., Any],
+        fsdp_root: FsdpRoot,
     ) -> None:
-        self._is_by_hand, self._own_stream, self._gate = is_by_hand, own_stream, gate
+        self._is_by_hand, self._own_stream, self._fsdp_root = is_by_hand, own_stream, fsdp_root
         self._choices: dict[nn.Dropout, tuple[int, bool]] = {}  # the update at which each was made, and "apart"
         for part in parts:
             if isinstance(part, nn.Dropout):
@@ -33,6 +37,6 @@ class Dropouts:
     def _draw(self, part: nn.Dropout, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not part.training:
             return forward(*args, **kwargs)
-        if part not in self._choices or self._choices[part][0] != self._gate.updates:
-            self._choices[part] = self._gate.updates, self._is_by_hand()
+        if part not in self._choices or self._choices[part][0] != self._fsdp_root.updates:
+            self._choices[part] = self._fsdp_root.updates, self._is_by_hand()
         return self._own_stream(forward, *args, **kwargs) if self._choices[part][1] else forward(*args, **kwargs)

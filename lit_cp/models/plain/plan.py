@@ -10,7 +10,7 @@ from typing import Literal
 from torch import nn
 
 from lit_cp.compat import torch_compat
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import is_stack
 
 Style = Literal["local", "whole"]  # a module is given this rank's tokens as plain tensors, or all tokens
@@ -28,9 +28,9 @@ class Plan:
     hints: dict[nn.Module, Axes]  # from diffusers' plans, which speak of a model and not of its blocks
 
 
-def read_plan(anatomy: Anatomy, described: Container[nn.Module]) -> Plan:
+def read_plan(spec: ModelSpec, described: Container[nn.Module]) -> Plan:
     """For all of the model but the modules that are `described` as parts of other models."""
-    names = {part: name for name, part in anatomy.model.named_modules() if part not in described}
+    names = {part: name for name, part in spec.model.named_modules() if part not in described}
     styles: dict[nn.Module, Style] = {}
     axes: dict[nn.Module, Axes] = {}
     hints: dict[nn.Module, Axes] = {}
@@ -50,7 +50,7 @@ def read_plan(anatomy: Anatomy, described: Container[nn.Module]) -> Plan:
     inside_named = {part for block in axes for part in block.modules()}
     found = (
         [block for block in stack if all(part in names and part not in inside_named for part in block.modules())]
-        for stack in _stacks(anatomy.model, names)
+        for stack in _stacks(spec.model, names)
     )
     seen: set[nn.Module] = set()
     stacks = []

@@ -21,24 +21,29 @@ from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
 from lit_cp.models.plain.watch import Places
 from lit_cp.parallel import rng
 from lit_cp.parallel.dry_run import Call
-from lit_cp.parallel.fsdp_root import Gate
+from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting, run_layers
 from lit_cp.parallel.mesh import Mesh
-from lit_cp.parallel.model_spec import Anatomy
+from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import hf_models, wrap_forward
 
 _PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
 
 
 def shard_plain(
-    anatomy: Anatomy, models: list[Anatomy], mesh: Mesh, gate: Gate, setting: Setting, own_stream: Callable[..., Any]
+    spec: ModelSpec,
+    models: list[ModelSpec],
+    mesh: Mesh,
+    fsdp_root: FsdpRoot,
+    setting: Setting,
+    own_stream: Callable[..., Any],
 ) -> None:
     """All of the module but the described `models`. Nothing is decided until a block is first called."""
-    readers = [model for model in hf_models(anatomy.model).values() if model.main_input_name == "input_ids"]
+    readers = [model for model in hf_models(spec.model).values() if model.main_input_name == "input_ids"]
     described = {part for model in readers for part in model.modules()}
-    plan = read_plan(anatomy, described)
+    plan = read_plan(spec, described)
     if mesh.degrees.context == 1:
-        run_layers(anatomy, setting)
+        run_layers(spec, setting)
         return
     stacks = [StackState(blocks) for blocks in plan.stacks]
 
@@ -46,21 +51,23 @@ def shard_plain(
         """With neither blocks nor a model to shard, only the user's code can be doing it."""
         return mesh.group.has_layouts or any(stack.left_alone for stack in stacks) or not (stacks or models)
 
-    inside = {part for model in models for part in model.boundary[0].modules()}
-    dropouts = Dropouts((part for part in anatomy.model.modules() if part not in inside), is_by_hand, own_stream, gate)
+    inside = {part for model in models for part in model.backbones[0].modules()}
+    dropouts = Dropouts(
+        (part for part in spec.model.modules() if part not in inside), is_by_hand, own_stream, fsdp_root
+    )
     sharding = Sharding(plan, mesh, setting, own_stream, dropouts)
     for stack in stacks:
         for block in stack.blocks:
             wrap_forward(block, partial(_inside, block, stack, own_stream))
     forwards = {block: block.forward for stack in stacks for block in stack.blocks}
-    run_layers(anatomy, setting)
+    run_layers(spec, setting)
     for stack in stacks:
         for block in stack.blocks:
             wrap_forward(block, _Outside(block, stack, forwards[block], sharding))
-    for owner in _owners(anatomy.model, forwards):
+    for owner in _owners(spec.model, forwards):
         wrap_forward(owner, _gathering)
     if not models:
-        gate.after_first_update.append(sharding.warn_if_idle)
+        fsdp_root.after_first_update.append(sharding.warn_if_idle)
 
 
 @dataclass(eq=False)

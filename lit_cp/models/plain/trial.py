@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_cp.compat import torch_compat
 from lit_cp.kernels.precision import full_precision
 from lit_cp.models.plain.snapshot import Snapshot
-from lit_cp.parallel.dry_run import Call, rehearsing
+from lit_cp.parallel.dry_run import Call, dry_run
 
 _COUNTING = ("randint", "randint_like", "randperm", "multinomial", "random_")
 
@@ -19,7 +19,7 @@ _COUNTING = ("randint", "randint_like", "randperm", "multinomial", "random_")
 def trying(call: Call) -> Iterator[None]:
     """Gradients are on inside, wherever they can be."""
     with (
-        rehearsing(call.module, call.hidden.device),
+        dry_run(call.module, call.hidden.device),
         full_precision(),
         torch.compiler.set_stance("force_eager"),
         torch_compat.outside_autograd_functions(),

@@ -124,8 +124,8 @@ class Judge:
         styles |= {parts[index]: "local" for index in agreed}
         causes |= found.causes
         if self.proves:  # cutting a call short could send a gathered operation's indices out of range
-            proof = disproof(self.forward, self.call, places, styles, self.group, self.together, not causes)
-            if (difference := next(filter(None, self.together(proof)), None)) is not None:
+            verification = disproof(self.forward, self.call, places, styles, self.group, self.together, not causes)
+            if (difference := next(filter(None, self.together(verification)), None)) is not None:
                 return Verdict(causes={f"sharded, it differs from the whole block on a probe: {difference}": block})
         return Verdict(split, self._first(found.is_ordered or not found.attends), styles, causes, found.shown)
 
