@@ -9,24 +9,42 @@ import pytest
 import lit_cp
 
 PACKAGE = Path(lit_cp.__file__).parent
-ROOMS = ["plan", "kernels", "comm", "context", "transforms", "models", "strategy", "estimate", "finetune", "cli"]
-FIRST_USE = {"torch": "kernels", "torch.distributed": "comm", "transformers": "models", "lightning": "strategy"}
+FOLDERS = [
+    "compat", "plan", "kernels", "distributed", "context", "parallel", "loss", "weights", "models", "checkpoint",
+    "strategy", "estimate", "finetune", "cli",
+]  # fmt: skip
+# The lowest folder that may use each library. compat/ has a file for each, which counts as that library.
+FIRST_USE = {
+    "torch": "kernels",
+    "lit_cp.compat.torch_compat": "kernels",
+    "torch.distributed": "distributed",
+    "transformers": "weights",
+    "lit_cp.compat.transformers_compat": "weights",
+    "lightning": "strategy",
+    "lit_cp.compat.lightning_compat": "strategy",
+}
 
 
-def imports(room):
-    nodes = [node for path in (PACKAGE / room).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+def imports(folder):
+    nodes = [node for path in (PACKAGE / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     return names | {
         f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names
     }
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_imports_point_one_way(room):
-    level = ROOMS.index(room)
-    banned = [f"lit_cp.{above}" for above in ROOMS[level + 1 :]]
-    banned += [library for library, lowest in FIRST_USE.items() if level < ROOMS.index(lowest)]
-    assert not [name for name in imports(room) if name.startswith(tuple(banned))]
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_point_one_way(folder):
+    level = FOLDERS.index(folder)
+    banned = [f"lit_cp.{above}" for above in FOLDERS[level + 1 :]]
+    if folder != "compat":
+        banned += [library for library, lowest in FIRST_USE.items() if level < FOLDERS.index(lowest)]
+    assert not [name for name in imports(folder) if name.startswith(tuple(banned))]
+
+
+def test_every_module_is_in_a_listed_folder():
+    found = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert found == {*FOLDERS, "__init__.py", "__main__.py"}
 
 
 def test_import_is_light_and_still_registers_the_names():

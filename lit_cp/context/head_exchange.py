@@ -11,6 +11,7 @@ from lit_cp.context.ring import Ring, Saved, sink_gradient
 from lit_cp.distributed.exchange import Exchange, Post
 from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import accumulation_dtype
+from lit_cp.kernels.totals import Sum
 from lit_cp.plan import heads as head_plan
 from lit_cp.plan.heads import Heads, Stage
 from lit_cp.plan.strides import Strided, strided_runs
@@ -64,7 +65,7 @@ class HeadExchange:
             dout.new_zeros(shape, dtype=wide) if is_shared else dout.new_empty(shape)
             for shape in ((len(dout), self.kv_heads, x.shape[2]) for x in (saved.k, saved.v))
         )
-        unfinished: list[Tensor] = []  # dK and dV of a head that the next stage uses too
+        unfinished: list[Sum] = []  # dK and dV of a head that the next stage uses too
 
         dsinks = None if sinks is None else sinks.new_zeros(sinks.shape)
 
@@ -77,11 +78,13 @@ class HeadExchange:
             mine, heads = Saved(q, k, v, out, lse), slice(stage.q.start, stage.q.stop)
             if sinks is not None and dsinks is not None:
                 dsinks[heads] = sink_gradient(sinks[heads], arrived[0], mine)
-            dq, *dkv = self._ring_for(stage).backward(arrived[0], mine)
-            for index in range(len(unfinished)):  # one at a time, so that each narrow copy is freed at once
-                dkv[index] = unfinished.pop(0).to(wide).add_(dkv[index])
-            unfinished[:] = [] if stage.finished == stage.kv else dkv
-            return dq, *(x[:, : len(stage.finished)] for x in dkv)
+            dq, *dkv = self._ring_for(stage).backward(arrived[0], mine, unfinished)
+            unfinished[:] = [] if stage.finished == stage.kv else map(Sum, (k, v), dkv)
+            leaving = [dq, *(x[:, : len(stage.finished)] for x in dkv)]
+            del dq, dkv
+            for index in range(len(leaving)):  # each fp32 total is freed before the messages take their room
+                leaving[index] = leaving[index].to(dout.dtype)
+            return leaving
 
         self._pipeline([dout], room, attend, [dq, dk, dv], summed=(1, 2) if is_shared else ())
         return dq, dk, dv, dsinks

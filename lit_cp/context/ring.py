@@ -1,7 +1,7 @@
 """The executor: runs a plan, fetching each step's KV rows while the step before it computes."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from lit_cp.kernels.choose import Ranking
 from lit_cp.kernels.totals import Merge, Sum
 from lit_cp.plan.schedule import Call, Plan, Step
 
+_MOST_QUERY_BYTES = 2**31  # beyond them, a backward pass that sends nothing runs one KV head at a time
 # How the kernels have divided each plan's calls. Every layer and both passes ask for the same ones.
 _divided: WeakKeyDictionary[Plan, dict[tuple[object, ...], list[tuple[Kernel, Call]]]] = WeakKeyDictionary()
 
@@ -71,11 +72,17 @@ class Ring:
         out, lse = merged.result()
         return out.to(q.dtype), lse
 
-    def backward(self, dout: Tensor, saved: Saved) -> Gradients:
-        """Gradients in at least the inputs' precision. Each step's dKV goes straight back to its owner."""
+    def backward(self, dout: Tensor, saved: Saved, dkv: Sequence[Sum] = ()) -> Gradients:
+        """Gradients in at least the inputs' precision. Each step's dKV goes straight back to its owner.
+
+        dK and dV are added to `dkv`, where other query heads have begun them.
+        """
         q, k, v, out, lse = saved
+        is_local = not (self.plan.steps or dkv or self.softmax.dropout_p)  # dropout's masks depend on the launches
+        if is_local and k.shape[1] > 1 and q.nbytes > _MOST_QUERY_BYTES:
+            return self._backward_by_kv_head(dout, saved)
         fetched = self._fetch_each_step(k, v)
-        dq, dk, dv = Sum(q), Sum(k), Sum(v)
+        dq, (dk, dv) = Sum(q), dkv or (Sum(k), Sum(v))
 
         def attend(calls: Iterable[Call], phase: int, k: Tensor, v: Tensor, dk: Sum, dv: Sum) -> None:
             for kernel, call, softmax in self._launches(calls, phase, q):
@@ -103,6 +110,16 @@ class Ring:
         attend(self.plan.after, -1, k, v, dk, dv)
         collect(returning)
         return dq.result(), dk.result(), dv.result()
+
+    def _backward_by_kv_head(self, dout: Tensor, saved: Saved) -> Gradients:
+        """Only one KV head's gradients, and its query heads', are in fp32 at a time."""
+        dq, dk, dv = (x.new_empty(x.shape) for x in saved[:3])
+        group = saved.q.shape[1] // saved.k.shape[1]
+        for head in range(saved.k.shape[1]):
+            queries, kv = slice(head * group, (head + 1) * group), slice(head, head + 1)
+            q, k, v, out, lse = (x[:, heads] for x, heads in zip(saved, (queries, kv, kv, queries, queries)))
+            dq[:, queries], dk[:, kv], dv[:, kv] = self.backward(dout[:, queries], Saved(q, k, v, out, lse))
+        return dq, dk, dv
 
     def _fetch_each_step(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
         """Each step with its keys and values. Two steps' are held at a time, in use or in flight.

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lit_cp.compat.torch_compat import TorchDispatchMode, has_no_storage, saved_tensor_hooks, tree_leaves
 from lit_cp.parallel.dry_run import Call
-from lit_cp.parallel.fusion import Fusion
+from lit_cp.parallel.fusion import Fusion, is_large_mixer
 from lit_cp.parallel.model_spec import Block
 from lit_cp.parallel.modules import Wrappers
 
@@ -35,7 +35,8 @@ class AssumedFusion(Fusion):
         return _as_if_compiled
 
     def wrappers(self, block: Block, call: Call, tiled: bool) -> Wrappers:
-        return dict.fromkeys(super().wrappers(block, call, tiled), _as_if_compiled)
+        units = super().wrappers(block, call, tiled)
+        return {unit: _as_if_compiled for unit in units if not (tiled and is_large_mixer(unit, block, call))}
 
 
 def _as_if_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

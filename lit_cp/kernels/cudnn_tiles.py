@@ -9,6 +9,7 @@ to a variable-length kernel, together with everything that is too small to fill 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 from lit_cp.kernels.base import Share
 from lit_cp.kernels.occupancy import floor_power_of_two
@@ -48,10 +49,13 @@ class Tiling:
         for segment in call.segments():
             for part, is_tile in self._parts(segment):
                 (tiles if is_tile else rest).append(part)
-        if not tiles:
+        strips = [part for part in rest if self._is_long_strip(part)]
+        if not tiles and not strips:
             return Share((), [call])
+        left = [*calls_of(part for part in rest if not self._is_long_strip(part))]
+        left += (Call.of(piece) for strip in strips for piece in self._cut_strip(strip))
         rows = cache(lambda run: Rows((run,)))  # tiles with the same rows share their indices on the device
-        return Share([Call(rows(tile.q), rows(tile.k), tile.window) for tile in tiles], calls_of(rest))
+        return Share([Call(rows(tile.q), rows(tile.k), tile.window) for tile in tiles], left)
 
     @property
     def _unit(self) -> int:
@@ -69,12 +73,7 @@ class Tiling:
 
     def _parts(self, segment: Segment) -> Iterator[tuple[Segment, bool]]:
         """Parts that hold each pair of the segment once, each with whether it is a tile."""
-        if segment.window == FULL and len(segment.k) > self._largest and not self._query_runs(segment.q):
-            # Too few queries to fill the card. But one launch would hold the gradients and workspace of all the keys.
-            for start in range(0, len(segment.k), self._largest):
-                keys = segment.k[start : start + self._largest]
-                yield Segment(segment.q, keys, FULL), len(keys) == self._largest
-        elif not self._is_worth_a_launch(segment):
+        if not self._is_worth_a_launch(segment):
             yield segment, False
         elif segment.window == FULL:
             yield from self._unmasked_parts(segment)
@@ -84,6 +83,15 @@ class Tiling:
             for start in range(0, len(segment.q), self._largest):
                 for part in cover(segment.q[start : start + self._largest], segment.k, segment.band):
                     yield from self._parts(part)
+
+    def _is_long_strip(self, part: Segment) -> bool:
+        return part.window == FULL and max(len(part.q), len(part.k)) > 2 * self._largest
+
+    def _cut_strip(self, strip: Segment) -> Iterator[Segment]:
+        """The flash kernel makes dK and dV for each query head, so its workspace is large however few its pairs."""
+        size = self._largest
+        for q_start, k_start in product(range(0, len(strip.q), size), range(0, len(strip.k), size)):
+            yield Segment(strip.q[q_start : q_start + size], strip.k[k_start : k_start + size], FULL)
 
     def _is_worth_a_launch(self, segment: Segment) -> bool:
         if self.heads * segment.pairs < self._unit**2 // 2:  # about 0.1 ms, in which the host can launch the next
@@ -99,7 +107,7 @@ class Tiling:
                 yield Segment(queries, keys, FULL), True
         tiled_queries = range(segment.q.start, query_runs[-1].stop)
         if last_queries := range(tiled_queries.stop, segment.q.stop):
-            yield from self._parts(Segment(last_queries, segment.k, FULL))
+            yield Segment(last_queries, segment.k, FULL), False
         if last_keys := range(key_runs[-1].stop, segment.k.stop):
             yield Segment(tiled_queries, last_keys, FULL), False
 

@@ -11,9 +11,8 @@ from lit_cp.plan.schedule import Rows
 class Sum:
     """The gradient of a tensor shaped as `like`. It may keep a part, and write to it, unless that is `borrowed`."""
 
-    def __init__(self, like: Tensor) -> None:
-        self._like = like
-        self._total: Tensor | None = None
+    def __init__(self, like: Tensor, start: Tensor | None = None) -> None:
+        self._like, self._total = like, start
 
     def add(self, where: Rows, part: Tensor, borrowed: bool = False) -> None:
         if self._total is None and not borrowed and where.as_slice == slice(0, len(self._like)):

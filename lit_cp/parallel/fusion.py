@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_cp.compat import torch_compat
 from lit_cp.distributed.rank_sync import brief
@@ -22,6 +22,7 @@ from lit_cp.parallel.modules import Wrappers, has_foreign_hooks, has_inner_units
 
 BACKEND: Backend = "inductor"
 FEWEST_TOKENS = 2  # torch compiles anew for a size of 0 or 1
+_LARGEST_FUSED_MIXER = 2**32  # bytes of a tiled block's input
 
 
 class _NoShortInputError(Exception):
@@ -54,6 +55,8 @@ class Fusion:
         case = (*kinds, block.module.training, call.hidden.requires_grad, call.hidden.dtype, call.ulysses_size)
         # A rank may run more tiles than another, so a check that gives no verdict is not repeated within this call.
         is_fused: dict[int, bool] = {}
+        # Not inside `run`: the checkpoint keeps that, and with it `call` would keep an offloaded input on the device.
+        is_large = [tiled and is_large_mixer(unit, block, call) for unit in units]
 
         def run(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             compiled, own = self.compiled((block.kind, type(units[index]))), Call(units[index], args, kwargs)
@@ -64,7 +67,8 @@ class Fusion:
                     result = own.to(forward)  # first, since an error of the model's own is not the compiler's fault
                     self._give_up(fault)
                     return result
-            return _fused(compiled, forward, own) if is_fused[index] else own.to(forward)
+            # Ranks differ in size, so a large mixer still takes part in the check, which they all must make.
+            return _fused(compiled, forward, own) if is_fused[index] and not is_large[index] else own.to(forward)
 
         return {unit: partial(run, index) for index, unit in enumerate(units) if self._may_fuse((case, index))}
 
@@ -149,6 +153,16 @@ class Fusion:
         warn(
             f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
         )
+
+
+def is_large_mixer(unit: nn.Module, block: Block, call: Call) -> bool:
+    """Whether memory is worth more than the time that fusing this unit of a tiled block saves.
+
+    A compiled graph gets all that it saved as its backward starts, so it holds the norm's output through attention's
+    backward, which is the peak. Plain code makes it again afterwards. From fp32 it would keep three casts instead.
+    """
+    is_large = call.hidden.nbytes > _LARGEST_FUSED_MIXER and call.hidden.element_size() == 2
+    return is_large and any(mixer.module is unit for mixer in block.mixers)
 
 
 def _fused(compiled: Compiled, forward: Callable[..., Any], call: Call) -> Any:

@@ -41,7 +41,7 @@ def test_tiles_and_the_rest_hold_each_pair_once(queries, keys, causal, heads, wa
 @pytest.mark.parametrize("tokens", [5_500_000, 2**22 + 1, 2**22 + 20_000])
 def test_no_launch_grows_with_a_very_long_document(tokens):
     tiles, rest = Tiling(1, H100).divide(Call.of(Segment(range(tokens), range(tokens), CAUSAL)))
-    assert max(max(len(call.q), len(call.k)) for call in (*tiles, *rest)) <= 2**17
+    assert max(max(len(call.q), len(call.k)) for call in (*tiles, *rest)) <= 2**18
 
 
 def test_a_window_is_left_whole():
@@ -72,9 +72,7 @@ def test_long_documents_come_in_a_bounded_set_of_shapes(heads, ranks):
     shares, shapes = tiles_of_documents(heads, ranks, 2**20)
     assert sum(shares) >= 0.95 * len(shares)
     assert all(queries % 128 == 0 for queries, _ in shapes[CAUSAL]) and len(shapes[CAUSAL]) <= 161
-    assert len({queries for queries, keys in shapes[FULL] if keys < 2**17}) <= 8
-    assert all(queries.bit_count() == 1 for queries, _ in shapes[FULL])
-    assert len({keys for _, keys in shapes[FULL]}) <= 113
+    assert len({queries for queries, _ in shapes[FULL]}) <= 8 and len({keys for _, keys in shapes[FULL]}) <= 113
 
 
 @pytest.mark.parametrize("workload", ["one document of 130,000", "books of 20 to 60K", "web pages"])
