@@ -59,12 +59,7 @@ def playing_one_rank() -> AbstractContextManager[object]:
         arriving = (op.tensor for op in ops if op.op is dist.irecv)
         return [all_to_all(inbox, sent.pop() if sent else inbox[:0]) for inbox in arriving]
 
-    def gather(values: list[Any], value: Any, group: Any = None) -> None:
-        values[:] = [value] * len(values)
-
-    return mock.patch.multiple(
-        dist, all_to_all_single=all_to_all, batch_isend_irecv=send_and_receive, all_gather_object=gather
-    )
+    return mock.patch.multiple(dist, all_to_all_single=all_to_all, batch_isend_irecv=send_and_receive)
 
 
 def seconds(fn: Callable[[], object], device: torch.device) -> float:

@@ -131,14 +131,41 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
 
 
+def portable_error(error: Exception) -> Exception:
+    """A copy of `error` that another rank can surely unpickle, or else a RuntimeError with its text and notes.
+
+    An error may hold a lock or an open file, or belong to a class whose constructor pickle cannot call.
+    """
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        substitute = RuntimeError(f"{type(error).__name__}: {error}")
+        for note in getattr(error, "__notes__", ()):
+            substitute.add_note(str(note))
+        return substitute
+
+
 @contextmanager
 def failing_together(group: dist.ProcessGroup, operation: str) -> Iterator[None]:
-    """If the body raises on any rank, raise on all of them."""
+    """If the body raises on any rank, raise on all of them: a rank's own error, or else the first one's."""
     error = None
     try:
         yield
     except Exception as caught:
         error = caught
-    if agree(group, {"the operation": operation}, "Every rank must get here together.", vote=error is not None):
-        first = next(other for other in gather_objects(error, group) if other is not None)
-        raise error or first
+    facts, report = {"the operation": operation}, None if error is None else portable_error(error)
+    reports = start_agreement(group, facts, "Every rank must get here together.", report)()
+    if error is not None:
+        raise error
+    for other in reports:
+        if other is not None:
+            raise other
+
+
+def on_first_rank(group: dist.ProcessGroup, compute: Callable[[], T]) -> T:
+    """Call `compute` on the group's first rank alone. All ranks get its result, or raise its error."""
+    result = None
+    with failing_together(group, "waiting for the first rank's result"):
+        if dist.get_rank(group) == 0:
+            result = compute()
+    return gather_objects(result, group)[0]

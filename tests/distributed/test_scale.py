@@ -32,10 +32,7 @@ def job():
             dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=size)
 
-    with mock.patch.object(
-        dist, "all_gather_object", lambda out, x, group: out.__setitem__(slice(None), [x] * len(out))
-    ):
-        yield start
+    yield start
     dist.destroy_process_group()
 
 
