@@ -1,4 +1,4 @@
-# Chats with images and video frames, on a vision-language model whose tower stays as it is. Add --data.path.
+# Chats with images and video frames, on a vision-language model whose vision encoder stays as it is. Add --data.path.
 # Qwen's processor needs torchvision, which lit_cp's extra `vision` installs.
 model:
   name: Qwen/Qwen3-VL-2B-Instruct
