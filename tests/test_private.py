@@ -105,10 +105,16 @@ def test_compiling():
     assert vars(module)[torch_compat.COMPILED_CALL]
     with FlopCounterMode(display=False):
         assert not torch_compat.can_compile()
-    with torch_compat.compile_settings(), pytest.raises(torch_compat.compile_errors()):
+    with torch_compat.compile_settings(), pytest.raises(torch._dynamo.exc.TorchDynamoException):
         assert torch_compat.can_compile()
         torch.compile(lambda x: print(x), fullgraph=True, backend="eager")(torch.ones(1))
     assert torch.is_autocast_cache_enabled()
+
+
+def test_a_traced_graph_is_compiled_by_a_back_end_or_its_name():
+    graph = torch.fx.symbolic_trace(nn.ReLU())
+    for backend in ("eager", lambda graph, example: graph):
+        assert torch_compat.compile_graph(backend, graph, [torch.ones(2)])(torch.tensor([-1, 2])).tolist() == [0, 2]
 
 
 def check_groups_and_fsdp():

@@ -229,11 +229,19 @@ def can_compile() -> bool:
     return not is_in_any_mode_without_ignore_compile_internals()
 
 
-def compile_errors() -> tuple[type[Exception], ...]:
-    """What torch.compile raises before it has run anything."""
-    from torch._dynamo import exc
+def compile_graph(
+    backend: str | Callable[..., Any], graph: torch.fx.GraphModule, example: list[Any]
+) -> Callable[..., Any]:
+    """Compile a traced graph, as `torch.compile(dynamic=True)` would with this back end."""
+    if backend != "inductor":
+        return torch._dynamo.lookup_backend(backend)(graph, example)
+    from torch._inductor import config, list_options
 
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+    # Otherwise a graph that is compiled for 4,096 rows or more takes no fewer, and fusion's check, which runs on a
+    # short input, would be given another graph than training.
+    for_any_size = {"triton.mix_order_reduction_non_strict_mode"}.intersection(list_options())
+    with config.patch(dict.fromkeys(for_any_size, True)):
+        return torch._TorchCompileInductorWrapper(None, None, True)(graph, example)
 
 
 @contextmanager

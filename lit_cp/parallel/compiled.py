@@ -111,7 +111,7 @@ class Compiled:
         """The back end that torch.compile is given."""
         traced = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
         written = [isinstance(x, Tensor) and torch_compat.version(x) > 0 for x in traced]
-        compiled = _lower(self._backend, graph, example)
+        compiled = torch_compat.compile_graph(self._backend, graph, example)
         is_warm = False
 
         def run(*inputs: Any) -> Any:
@@ -137,15 +137,3 @@ class Compiled:
 def _fault_of(error: Exception) -> str:
     raise_if_out_of_memory(error)
     return f"it does not compile ({brief(getattr(error, 'inner_exception', error))})"
-
-
-def _lower(backend: Backend, graph: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Any]:
-    """Compile a traced graph, as torch.compile would with this back end."""
-    if backend != "inductor":
-        return torch._dynamo.lookup_backend(backend)(graph, example)
-    from torch._inductor import config, list_options
-
-    # Otherwise a graph that is compiled for 4,096 rows or more takes no fewer, and the check would be given another.
-    for_any_size = {"triton.mix_order_reduction_non_strict_mode"}.intersection(list_options())
-    with config.patch(dict.fromkeys(for_any_size, True)):
-        return torch._TorchCompileInductorWrapper(None, None, True)(graph, example)
