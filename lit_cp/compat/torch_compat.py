@@ -112,6 +112,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def buffer_tables(module: nn.Module) -> tuple[dict[str, Any], set[str]]:
+    """All that `register_buffer` writes to: the module's own buffers, and the names that `state_dict` leaves out."""
+    return module._buffers, module._non_persistent_buffers_set
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -14,6 +14,7 @@ from lit_cp.context.kept import Kept
 from lit_cp.context.layout import Layout
 from lit_cp.kernels.precision import full_precision
 from lit_cp.parallel import rng
+from lit_cp.parallel.buffers import restoring_buffers
 from lit_cp.parallel.fsdp import local_part
 from lit_cp.parallel.modules import without_foreign_hooks
 from lit_cp.parallel.tiling import current_autocast, forgetting
@@ -22,7 +23,6 @@ T = TypeVar("T")
 Together = Callable[[Any], list[Any]]  # gives the value of each rank that holds this batch; all must call it
 
 _SAMPLE = 2**16  # values that are compared of each tensor
-_LARGE_BUFFER = 2**20  # entries; the copy of a larger one, such as a mask for the longest sequence, waits on the host
 
 
 @dataclass(frozen=True)
@@ -73,20 +73,16 @@ def dry_run(module: nn.Module, device: torch.device, saved: Callable[[Tensor], N
 
     Nothing is kept for backward, but `saved` is shown what would be. Yields what attention returned.
     """
-    buffers = [(x, x.to("cpu" if x.numel() > _LARGE_BUFFER else x.device, copy=True)) for x in module.buffers()]
     kept = Kept()
-    try:
-        with (
-            without_foreign_hooks(module),
-            rng.replaying(rng.get_state(device), device),
-            current_autocast(device.type)(),
-            forgetting(saved),
-            kept.recording(),
-        ):
-            yield kept
-    finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
+    with (
+        restoring_buffers(module),
+        without_foreign_hooks(module),
+        rng.replaying(rng.get_state(device), device),
+        current_autocast(device.type)(),
+        forgetting(saved),
+        kept.recording(),
+    ):
+        yield kept
 
 
 @full_precision()

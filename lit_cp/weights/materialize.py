@@ -17,6 +17,7 @@ from lit_cp.distributed.rank_sync import agree, failing_together
 from lit_cp.parallel.fsdp import allocate, local_part
 from lit_cp.parallel.mesh import Mesh
 from lit_cp.parallel.modules import hf_models, is_hf_model, outermost
+from lit_cp.weights.casting import cast as cast
 from lit_cp.weights.initialization import FreshWeights, Initialiser
 from lit_cp.weights.shards import fill, tensors_of
 
@@ -188,14 +189,3 @@ def equalise(module: nn.Module, mesh: Mesh) -> None:
             value = local_part(x).to(mesh.device).contiguous()
             dist.broadcast(value, group=group, group_src=0)
             local_part(x).copy_(value)
-
-
-def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """`module.to(dtype)`, but for rotary frequencies: in bf16 their phase is many turns off at long positions."""
-    kept = [
-        (part, name, x) for part in module.modules() for name, x in part.named_buffers(recurse=False) if "freq" in name
-    ]
-    module.to(dtype=dtype)
-    for part, name, x in kept:
-        setattr(part, name, x)
-    return module
