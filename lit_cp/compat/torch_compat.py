@@ -25,19 +25,22 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def version(x: Tensor) -> int:
-    """Rises with each change in place."""
+    """A counter that rises with each change of `x` in place."""
     return x._version
 
 
 def is_view(x: Tensor) -> bool:
+    """Whether autograd knows `x` as a view of another tensor."""
     return x._is_view()
 
 
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    """The norm of each tensor, by one fused kernel where there is one."""
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 
 
 def multiply_all(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    """Scale the tensors in place, by one fused kernel where there is one."""
     torch._foreach_mul_(list(tensors), factor)
 
 
@@ -56,7 +59,7 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[int]:
-    """Yields how many pairs were in force."""
+    """Lift all saved-tensor hooks for a while. Yields how many pairs were in force."""
     removed = []
     while (hooks := saved_tensor_hooks()) is not None:
         removed.append(hooks)
@@ -88,13 +91,14 @@ def without_storage(shape: Sequence[int], dtype: torch.dtype, like: Tensor | Non
 
 
 def has_no_storage(x: object) -> bool:
+    """Whether `x` is a fake tensor, as `without_storage` and torch.compile make."""
     from torch._subclasses import FakeTensor
 
     return isinstance(x, FakeTensor)
 
 
 def set_element(nested: dict[str, Any], path: tuple[Any, ...], value: Any) -> None:
-    """As distributed checkpoints nest their values: numbers in `path` make lists, and names dicts."""
+    """Put `value` at `path`, as distributed checkpoints nest their values: numbers make lists, and names dicts."""
     from torch.distributed.checkpoint import _traverse
 
     _traverse.set_element(nested, path, value)
@@ -104,6 +108,7 @@ def set_element(nested: dict[str, Any], path: tuple[Any, ...], value: Any) -> No
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's own forward and backward hooks, as the tables that torch calls them from."""
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
@@ -118,6 +123,7 @@ def buffer_tables(module: nn.Module) -> tuple[dict[str, Any], set[str]]:
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own children, by name."""
     return module._modules
 
 
@@ -125,11 +131,13 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """How long the group's collectives wait, or torch's default if no back end says."""
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
     return next((x._timeout for x in options if x is not None), dist.constants.default_pg_timeout)
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Change how long the group's collectives wait. A fake group has no timeout."""
     if dist.get_backend(group) == "fake":
         return
     if hasattr(dist, "set_timeout"):  # from torch 2.14, which deprecates the private name
@@ -146,12 +154,14 @@ def prepare_to_split(group: dist.ProcessGroup) -> None:
 
 
 def nccl_options(timeout: timedelta, urgent: bool) -> Any:
+    """Options for a new NCCL group. An `urgent` one runs on a high-priority stream."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=urgent)
     options._timeout = timeout
     return options
 
 
 def group_named(name: str) -> dist.ProcessGroup | None:
+    """This process's group of that name, if it has one."""
     return next((group for group, known in dist.distributed_c10d._world.pg_names.items() if known == name), None)
 
 
@@ -164,6 +174,7 @@ def naming_groups(name: str) -> AbstractContextManager[Any]:
 
 
 def remove_forward_hooks(unit: Any) -> None:
+    """Stop FSDP from gathering and resharding the unit around its `forward`."""
     state = unit._get_fsdp_state()
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
@@ -188,7 +199,7 @@ def idle_after_backward(unit: Any) -> None:
 
 
 def leave_forward(unit: Any) -> None:
-    """After an error FSDP takes itself to be inside that pass for ever, and neither reshards nor reduces."""
+    """Reset the unit after an error. FSDP would stay inside that pass for ever, and neither reshard nor reduce."""
     state = unit._get_fsdp_state()
     state._training_state, state._state_ctx.iter_forward_root = type(state._training_state).IDLE, None
     state._state_ctx.post_backward_final_callback_queued = False
@@ -206,6 +217,7 @@ def compiler_around(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that torch.compile wrapped, or else `module` itself."""
     return child_table(module).get("_orig_mod", module)
 
 
@@ -225,12 +237,12 @@ def keep_static(x: Tensor, dims: Sequence[int]) -> None:
 
 
 def is_tracing() -> bool:
-    """In any stage of torch.compile. Before torch 2.13, `is_compiling` knows only of the first."""
+    """Whether any stage of torch.compile is running. Before torch 2.13, `is_compiling` knows only of the first."""
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
 def can_compile() -> bool:
-    """Not under a dispatch mode, such as a FLOP counter."""
+    """Whether compiled code can run here. It cannot under a dispatch mode, such as a FLOP counter."""
     return not is_in_any_mode_without_ignore_compile_internals()
 
 
@@ -251,7 +263,7 @@ def compile_graph(
 
 @contextmanager
 def compile_settings() -> Iterator[None]:
-    """For code that is compiled once, for any number of tokens."""
+    """The compiler's settings for code that is compiled once, for any number of tokens."""
     import torch._dynamo.config
     import torch._functorch.config
     import torch._inductor.config
@@ -295,13 +307,15 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 
 def in_autograd_function() -> bool:
-    """In the forward of a custom Function. Inference mode looks the same."""
+    """Whether this is the forward of a custom autograd Function. Inference mode looks the same."""
     return not torch._C._is_fwd_grad_enabled()
 
 
 def outside_autograd_functions() -> AbstractContextManager[Any]:
+    """Inside, `in_autograd_function` is false."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def diffusers_plan(module: nn.Module) -> dict[str, Any]:
+    """The context-parallel plan that diffusers keeps on a model or its class, or an empty one."""
     return vars(module).get("_cp_plan") or getattr(type(module), "_cp_plan", None) or {}

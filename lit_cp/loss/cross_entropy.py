@@ -1,4 +1,8 @@
-"""Log-probabilities from a head that is a weight, a tile at a time, with their gradients made in the same pass.
+"""Fused linear cross-entropy: log-probabilities from a head that is a weight, a tile of tokens at a time.
+
+At long context, `[tokens, vocabulary]` logits are the largest tensor of a step. Here only one tile of them exists at a
+time. The gradient of a summed loss is known up to a factor as soon as a tile's softmax is, so it is made in the same
+pass, and the logits need not be computed again.
 
 Here `hidden` is `[tokens, width]`, and every token has a target.
 """
@@ -25,7 +29,7 @@ def softmax_terms(
     """Each row's log-probability and, given each row's factor, the gradient of their weighted sum in `raw`."""
 
     def logits_of(x: Tensor) -> tuple[Tensor, Tensor | float]:
-        """With their slope."""
+        """The scaled and capped logits, and their derivative in `x`."""
         x = x.to(accumulation_dtype(x.dtype))
         if softcap is None:
             return x if scale == 1 else x * scale, scale
@@ -33,7 +37,8 @@ def softmax_terms(
         return squashed * softcap, scale * (1 - squashed * squashed)
 
     targets = targets[:, None]
-    (logits, slope), (chosen, chosen_slope) = logits_of(raw), logits_of(raw.gather(1, targets))
+    logits, slope = logits_of(raw)  # [rows, vocabulary]
+    chosen, chosen_slope = logits_of(raw.gather(1, targets))  # [rows, 1]
     top = logits.amax(1, keepdim=True)
     odds = (logits - top).exp_()
     total = odds.sum(1, keepdim=True)
@@ -53,6 +58,8 @@ def _as_it_is(fn: Callable[..., Any], *args: Any) -> Any:
 
 @dataclass(frozen=True)
 class FusedLoss:
+    """The head's projection and the cross-entropy as one differentiable operation, `tile` tokens at a time."""
+
     projection: Projection
     tile: int | None
     run: Callable[..., Any] = _as_it_is  # calls `softmax_terms`, and may compile it
@@ -63,7 +70,7 @@ class FusedLoss:
         return _LogProbs.apply(self, summed, torch.is_grad_enabled(), targets, hidden, linear.weight, linear.bias)
 
     def at(self, temperature: float) -> "FusedLoss":
-        """With the logits divided by it. That is not compiled, since each temperature would need its own graph."""
+        """The loss with the logits divided by `temperature`. That is not compiled: each would need its own graph."""
         if temperature == 1:
             return self
         scale, softcap = self.projection.scale / temperature, self.projection.softcap
@@ -84,10 +91,10 @@ class FusedLoss:
             for tile in tiles(len(hidden), self.tile or len(hidden) + 1):
                 rows = hidden[tile]
                 run = self.run if len(rows) >= FEWEST_TOKENS else _as_it_is
-                shape = self.projection.scale, self.projection.softcap
+                scale, softcap = self.projection.scale, self.projection.softcap
                 weights = factors[tile].clone() if any(wanted) else None
                 log_probs[tile], d_raw = run(
-                    softmax_terms, F.linear(rows, weight, bias), targets[tile].clone(), *shape, weights
+                    softmax_terms, F.linear(rows, weight, bias), targets[tile].clone(), scale, softcap, weights
                 )
                 if d_hidden is not None:
                     torch.mm(d_raw, weight, out=d_hidden[tile])
@@ -110,6 +117,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def has_widening_product(device: torch.device) -> bool:
+    """Whether `addmm` can multiply 16-bit matrices straight into an fp32 result there."""
     return device.type == "cuda"
 
 
@@ -124,10 +132,11 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, _ = inputs
         device = hidden.device.type
         is_cast = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-        ctx.loss, ctx.dtype = loss, torch.get_autocast_dtype(device) if is_cast else weight.dtype
+        ctx.loss = loss
+        ctx.dtype = torch.get_autocast_dtype(device) if is_cast else weight.dtype
         ctx.wanted = [with_grad and needed for needed in ctx.needs_input_grad[4:]]
         ctx.dtypes = [None if x is None else x.dtype for x in inputs]
-        ctx.is_early = summed or not any(ctx.wanted[1:])
+        ctx.is_early = summed or not any(ctx.wanted[1:])  # whether the gradients are made now
         ones = hidden.new_ones(len(hidden), dtype=accumulation_dtype(ctx.dtype))
         log_probs, gradients = loss.sweep(inputs, ctx.dtype, targets, ctx.wanted if ctx.is_early else [False] * 3, ones)
         ctx.save_for_backward(*(gradients if ctx.is_early else (targets, *inputs)))
@@ -136,7 +145,8 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factor = ctx.saved_tensors, grad[..., None] if grad.ndim else grad
+        gradients = ctx.saved_tensors
+        factor = grad[..., None] if grad.ndim else grad
         if not ctx.is_early:
             targets, *inputs = ctx.saved_tensors
             # Small factors would vanish in fp16, so the largest is taken out until the end.

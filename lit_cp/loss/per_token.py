@@ -64,20 +64,24 @@ def _divergence(log_q: Tensor, log_p: Tensor) -> Tensor:
 
 
 def _expected(values: Tensor, log_p: Tensor) -> Tensor:
-    """A token that cannot occur adds nothing, though its value is infinite."""
+    """The mean of `values` under `log_p`. A token that cannot occur adds nothing, though its value is infinite."""
     return (log_p.exp() * values.masked_fill(log_p == -math.inf, 0)).sum(-1)
 
 
 @torch.compiler.disable
 def _for_each_token(formula: Callable[..., Tensor], outputs: list[Any], temperature: float) -> Tensor:
-    """`formula` takes a tile of each output's log-probabilities. The first that is sharded shares out the tokens."""
+    """Apply `formula` to each tile of the outputs' log-probabilities, and all-gather its values.
+
+    The first output that is sharded decides which tokens each rank takes.
+    """
     _require_temperature(temperature)
     models = [_lazy(output) for output in outputs]
     if len(shapes := {model.tokens.shape for model in models}) > 1:
         raise ValueError(f"Both models must read a batch of one shape, but theirs are {sorted(shapes)}.")
     lead = next((model for model in models if model.deal is not None), models[0])
     hidden = [model.hidden_like(lead) for model in models]
-    live = [index for index, model in enumerate(models) if model.has_grad] or [0]  # `tiled` follows one input
+    # `tiled` differentiates one input, so the hidden states that need a gradient are joined along their width.
+    live = [index for index, model in enumerate(models) if model.has_grad] or [0]
     widths = [hidden[index].shape[-1] for index in live]
 
     def of_tile(tile: Tensor, which: slice) -> Tensor:
@@ -89,9 +93,11 @@ def _for_each_token(formula: Callable[..., Tensor], outputs: list[Any], temperat
 
     def sweep() -> Tensor:
         with torch.set_grad_enabled(with_grad):
-            x = torch.cat([hidden[index] for index in live], -1) if live[1:] else hidden[live[0]]
+            x = torch.cat([hidden[index] for index in live], -1) if len(live) > 1 else hidden[live[0]]
             parameters = {parameter: None for model in models if model.has_grad for parameter in model.parameters()}
-            return _shifted(lead.tokens.gather(tiled(of_tile, x, lead.tile or x.shape[1] + 1, parameters)[0]))
+            tile_size = lead.tile or x.shape[1] + 1
+            own_values = tiled(of_tile, x, tile_size, parameters)[0]
+            return _shifted(lead.tokens.gather(own_values))
 
     run: Callable[[], Tensor] = sweep
     for model in models:
@@ -101,7 +107,7 @@ def _for_each_token(formula: Callable[..., Tensor], outputs: list[Any], temperat
 
 
 def _lazy(output: Any) -> LazyLogits:
-    """Logits that have been read are used as they are."""
+    """The output's logits as tiles. Logits that have been read are used as they are."""
     if isinstance(output, ShardedOutput) and output.lazy_logits is not None and "logits" not in output.eager:
         return output.lazy_logits
     return LazyLogits.existing(_logits_in(output), _PLAIN_TILE)
@@ -118,6 +124,7 @@ def _logits_in(output: Any) -> Tensor:
 
 
 def _shifted(by_position: Tensor) -> Tensor:
+    """Move each value from the position that predicts to the token that is predicted."""
     return F.pad(by_position[:, :-1], (1, 0))
 
 

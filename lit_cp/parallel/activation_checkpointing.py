@@ -1,4 +1,10 @@
-"""Activation checkpointing for each block, with the saved inputs optionally in host memory."""
+"""Activation checkpointing for each block, with the saved inputs optionally offloaded to host memory.
+
+A checkpointed block keeps only its input, and runs again in backward. At long context attention is most of that second
+run, so its results can be kept too (`context/kept.py`). If even the inputs do not fit, they go to pinned host memory on
+a side stream. A device tensor must not be freed, or read, before the copy that uses it has finished: that is what each
+`wait_stream` here is for.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,14 +22,15 @@ from lit_cp.parallel.host_memory import HostMemoryError
 from lit_cp.parallel.options import Keep
 from lit_cp.parallel.pinned_memory import Allocation, Arena
 
-LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, since the room is then worth more than the wait
+LARGEST_AHEAD = 2**32  # bytes; a larger input is not fetched early, as the memory is then worth more than the wait
 
 
 class Recomputation:
     """`recomputation(keep, forward, ...)` is `forward(...)`, holding only what `keep` says until backward."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._offload = device, Offload(device)
+        self._device = device
+        self._offload = Offload(device)
 
     def __call__(self, keep: Keep, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if keep is Keep.ALL or not torch.is_grad_enabled():
@@ -42,9 +49,11 @@ class _Stored:
     """A tensor in host memory, linked to the one stored before it, which backward will want next."""
 
     def __init__(self, x: Tensor, host: Allocation, earlier: "ref[_Stored] | None") -> None:
-        self.like, self.shape, self.nbytes = x.new_empty(0), x.shape, x.nbytes
-        self.host, self.earlier = host, earlier
-        self.fetched: Tensor | None = None
+        self.like = x.new_empty(0)  # remembers the dtype and the device
+        self.shape, self.nbytes = x.shape, x.nbytes
+        self.host = host
+        self.earlier = earlier  # weak, so that autograd alone decides how long each one lives
+        self.fetched: Tensor | None = None  # on the device again, though the copy may still be running
 
 
 class Offload:
@@ -62,25 +71,30 @@ class Offload:
         self._leaving: Tensor | None = None  # held until its copy is known to be over, so that its memory is not reused
 
     def pack(self, x: Tensor) -> Tensor | _Stored:
+        """Start copying `x` to the host. Only dense floating-point tensors on the device go; others are kept."""
         x = x.detach()
         is_dense = x.layout == torch.strided and not isinstance(x, DTensor)
         if x.numel() == 0 or not x.is_floating_point() or not is_dense or x.device.type != self._device_type:
             return x
         x = x.contiguous()
         stored = _Stored(x, self._allocate(x.nbytes), self._latest)
-        self._api.current_stream().wait_stream(self._side)
-        self._side.wait_stream(self._api.current_stream())
-        self._latest, self._leaving = ref(stored), x
+        self._api.current_stream().wait_stream(self._side)  # the previous copy ends before its source is let go
+        self._side.wait_stream(self._api.current_stream())  # and `x` is computed before it is copied
+        self._latest = ref(stored)
+        self._leaving = x
         with self._api.stream(self._side):
             stored.host.copy_from(x)
         return stored
 
     def unpack(self, stored: Tensor | _Stored) -> Tensor:
+        """The tensor on the device again. It also starts fetching the one that backward will want next."""
         if isinstance(stored, Tensor):
             return stored
         self._fetch(stored)
         self._api.current_stream().wait_stream(self._side)
-        x, stored.fetched, self._leaving = stored.fetched, None, None
+        x = stored.fetched
+        stored.fetched = None
+        self._leaving = None
         earlier = None if stored.earlier is None else stored.earlier()
         if earlier is not None and earlier.nbytes <= LARGEST_AHEAD:
             self._fetch(earlier)
@@ -98,6 +112,7 @@ class Offload:
             ) from None
 
     def _fetch(self, stored: _Stored) -> None:
+        """Start the copy back to the device, unless it has been started."""
         if stored.fetched is not None:
             return
         fetched = stored.like.new_empty(stored.shape)  # on the compute stream, which will use and free it

@@ -1,4 +1,10 @@
-"""`activation_checkpointing="auto"`: recompute, and then offload, only as many layers as memory demands."""
+"""`activation_checkpointing="auto"`: recompute, and then offload, only as many layers as memory demands.
+
+What a layer saves for backward depends on the model, the kernels and the batch, so it is measured: one dry run for each
+kind of layer and size of input. Each forward pass then gets a plan that fits the free memory. Recomputing a layer
+repeats its collectives, so all ranks that hold the batch must make the same plan. They plan from the same figures: the
+largest input and cost, and the least free memory, of any of them.
+"""
 
 import math
 from collections import Counter
@@ -26,7 +32,7 @@ _WORDS = {
 
 
 class Cost(NamedTuple):
-    """The bytes that a layer holds on the device between the passes, for each rung of the ladder."""
+    """The bytes that a layer holds on the device between the passes, for each choice in `LADDER`, in its order."""
 
     all: float
     attention: float
@@ -34,30 +40,33 @@ class Cost(NamedTuple):
     on_host: float = 0.0
 
 
-LADDER = (Keep.ALL, Keep.ATTENTION, Keep.INPUT, Keep.ON_HOST)
+LADDER = (Keep.ALL, Keep.ATTENTION, Keep.INPUT, Keep.ON_HOST)  # each level holds less, and is slower, than the last
 
 
-def plan(costs: Sequence[Cost], room: float, can_offload: bool) -> list[Keep]:
-    """Take layers down the ladder, a rung at a time and first layers first, until they fit.
+def plan(costs: Sequence[Cost], free_bytes: float, can_offload: bool) -> list[Keep]:
+    """Choose what each layer keeps: move the layers down `LADDER`, a level at a time, until they fit.
 
-    The first layers are the ones to recompute: backward reaches them last, when the others' memory is free.
+    The first layers move first: backward reaches them last, when the others' memory is free. If nothing fits, all end
+    on the last level that is allowed.
     """
-    room -= 2 * max(cost.all for cost in costs)  # for the layer in backward, and its gradients
-    rungs, total = [0] * len(costs), sum(cost.all for cost in costs)
-    for rung, layer in product(range(1, len(LADDER) - (not can_offload)), range(len(costs))):
-        if total <= room:
+    free_bytes -= 2 * max(cost.all for cost in costs)  # for the layer in backward, and its gradients
+    allowed_levels = len(LADDER) if can_offload else len(LADDER) - 1
+    levels = [0] * len(costs)
+    total = sum(cost.all for cost in costs)
+    for level, layer in product(range(1, allowed_levels), range(len(costs))):
+        if total <= free_bytes:
             break
-        total += costs[layer][rung] - costs[layer][rungs[layer]]
-        rungs[layer] = rung
-    return [LADDER[rung] for rung in rungs]
+        total += costs[layer][level] - costs[layer][levels[layer]]
+        levels[layer] = level
+    return [LADDER[level] for level in levels]
 
 
 class Demand(NamedTuple):
     """What the ranks that hold a batch have told each other of a forward pass."""
 
-    own_rows: int
-    most_rows: int
-    least_room: float
+    own_rows: int  # this rank's tokens
+    most_rows: int  # those of the rank that has the most
+    least_room: float  # the free bytes of the rank that has the fewest
     ulysses_sizes: frozenset[int]
 
 
@@ -73,49 +82,71 @@ class SharedFreeMemory:
 
 
 class AutoCheckpointing:
-    """Plans each pass through one stack of layers, alike on the ranks that hold the batch."""
+    """Plans each pass through one stack of layers, alike on the ranks that hold the batch.
+
+    Each layer calls `enter` and then `keep`. Both may communicate, so all those ranks must call them alike.
+
+    Args:
+        stack: the layers, in the order in which they run.
+        free_memory: gives the bytes that this rank has for activations.
+        can_offload: whether host memory is apart from the device's.
+        together: all-gathers a value over the ranks that must agree on the plan.
+        say: tells the user of a plan.
+    """
 
     def __init__(
         self,
         stack: Stack,
-        room: Callable[[], float],
+        free_memory: Callable[[], float],
         can_offload: bool,
         together: Together,
         say: Callable[[str], None],
     ) -> None:
-        self._stack, self._read_room, self._can_offload = stack, room, can_offload
-        self._together, self._say = together, say
+        self._stack = stack
+        self._free_memory = free_memory
+        self._can_offload = can_offload
+        self._together = together
+        self._say = say
         self._costs: dict[tuple[object, ...], tuple[int, Cost]] = {}  # with the size of the input that was measured
-        self._last, self._said = len(stack), -1
-        self._plan: list[Keep] = []
+        self._last = len(stack)  # the index of the layer that ran last
+        self._said = -1  # the depth of the last plan that was announced
+        self._plan: list[Keep] = []  # of this pass, from its first layer on
 
     def enter(self, index: int, call: Call) -> bool:
         """Note that this layer is about to run. Returns whether the pass is so large that it needs tiles."""
-        if index <= self._last:  # a new pass
-            size, self._room, ulysses_sizes = self._on_all_ranks(call)
-            self._size, self._first, self._plan = max(size, 1), index, []
-            widest = max(block.width for block in self._stack) / call.hidden.shape[-1]
-            self._tight = _WIDTHS * widest * self._size > self._room
-            octave = round(math.log2(self._size) * _SIZES_AN_OCTAVE)
-            self._case = (octave, self._tight, call.module.training, ulysses_sizes)
+        if index <= self._last:
+            self._start_pass(index, call)
         self._last = index
-        return self._tight
+        return self._needs_tiles
+
+    def _start_pass(self, index: int, call: Call) -> None:
+        size, self._free_bytes, ulysses_sizes = self._on_all_ranks(call)
+        self._size = max(size, 1)
+        self._first = index
+        self._plan = []
+        widest = max(block.width for block in self._stack) / call.hidden.shape[-1]
+        self._needs_tiles = _WIDTHS * widest * self._size > self._free_bytes
+        size_class = round(math.log2(self._size) * _SIZES_AN_OCTAVE)
+        # A measured cost is reused for as long as all of these stay the same.
+        self._case = (size_class, self._needs_tiles, call.module.training, ulysses_sizes)
 
     def _on_all_ranks(self, call: Call) -> tuple[int, float, frozenset[int]]:
-        """The bytes of the largest input to this layer, the least room, and the Ulysses sizes."""
-        room = self._read_room
-        if isinstance(room, SharedFreeMemory) and (demand := room.demand) is not None:
-            room.demand = None  # a later stack has less room, and asks anew
+        """The bytes of the largest input to this layer, the least free memory, and the Ulysses sizes."""
+        memory = self._free_memory
+        if isinstance(memory, SharedFreeMemory) and memory.demand is not None:
+            demand = memory.demand
+            memory.demand = None  # a later stack has less free memory, and asks anew
             return call.hidden.nbytes * demand.most_rows // demand.own_rows, demand.least_room, demand.ulysses_sizes
-        sizes, rooms, ulysses_sizes = zip(*self._together((call.hidden.nbytes, room(), call.ulysses_size)))
-        return max(sizes), min(rooms), frozenset(ulysses_sizes)
+        sizes, free_bytes, ulysses_sizes = zip(*self._together((call.hidden.nbytes, memory(), call.ulysses_size)))
+        return max(sizes), min(free_bytes), frozenset(ulysses_sizes)
 
     def keep(self, index: int, call: Call, run: Callable[..., Any]) -> Keep:
         """What this layer keeps. `run` runs it, as it will be run."""
         block = self._stack[index]
         if (block.kind, *self._case) not in self._costs:
-            measured = Cost(*map(max, zip(*self._together(measure(call, run)))))
-            self._costs[block.kind, *self._case] = self._size, measured
+            of_each_rank = self._together(measure(call, run))
+            largest = Cost(*map(max, zip(*of_each_rank)))
+            self._costs[block.kind, *self._case] = self._size, largest
             self._replan(index)
         elif not self._plan:
             self._replan(index)
@@ -124,30 +155,37 @@ class AutoCheckpointing:
         return self._plan[index - self._first]
 
     def _replan(self, index: int) -> None:
-        """From `index` on. A kind of layer that has not run yet is taken to cost what this one does."""
-        costs = [self._cost(block) or self._cost(self._stack[index]) for block in self._stack[self._first :]]
+        """Plan the layers from `index` on. A kind of layer that has not run yet is taken to cost what this one does."""
+        own_cost = self._cost(self._stack[index])
+        assert own_cost is not None  # `keep` has measured it
+        costs = [self._cost(block) or own_cost for block in self._stack[self._first :]]
         done = self._plan[: index - self._first]
         spent = sum(cost[LADDER.index(keep)] for cost, keep in zip(costs, done))
-        self._plan = done + plan(costs[len(done) :], self._room - spent, self._can_offload)
+        self._plan = done + plan(costs[len(done) :], self._free_bytes - spent, self._can_offload)
 
-    def _cost(self, block: Block) -> Any:
-        size, cost = self._costs.get((block.kind, *self._case), (0, None))
-        return cost and Cost(*(part * max(self._size / size, 1) for part in cost))
+    def _cost(self, block: Block) -> Cost | None:
+        """The measured cost of this kind of layer, scaled up if this pass is larger. None if it is not measured yet."""
+        if (block.kind, *self._case) not in self._costs:
+            return None
+        size, cost = self._costs[block.kind, *self._case]
+        growth = max(self._size / size, 1)
+        return Cost(*(part * growth for part in cost))
 
     def _announce(self) -> None:
-        """The first plan, and each that goes a tenth further than any before it."""
+        """Tell the user of the first plan, and of each that goes a tenth further than the last one told."""
         depth = sum(map(LADDER.index, self._plan))
         if self._said < 0 or depth > 1.1 * self._said:
-            self._said, counts = depth, Counter(self._plan)
+            self._said = depth
+            counts = Counter(self._plan)
             chosen = ", ".join(f"{counts[keep]} {_WORDS[keep]}" for keep in LADDER if counts[keep])
             self._say(
                 f"activation checkpointing: of {len(self._plan)} layers, {chosen}; "
-                f"{max(self._room, 0) / 1e9:,.1f} GB is free for activations"
+                f"{max(self._free_bytes, 0) / 1e9:,.1f} GB is free for activations"
             )
 
 
 def measure(call: Call, run: Callable[..., Any]) -> Cost:
-    """Run the layer, and add up the memory that it saves for backward."""
+    """Dry-run the layer, and add up the memory that it saves for backward. Weights and buffers do not count."""
     seen = WeakSet(local_part(x).untyped_storage() for x in (*call.module.parameters(), *call.module.buffers()))
     total = 0
 

@@ -33,6 +33,7 @@ class _NothingRan(Exception):
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The one function that torch.compile is given. It leaves at once if torch runs it without tracing."""
     if not torch.compiler.is_compiling():  # torch has no graph for this call, and makes none
         raise _NothingRan
     return fn(*args, **kwargs)
@@ -60,7 +61,9 @@ class Compiled:
     def __init__(self, backend: Backend, on_failure: Callable[[str], None]) -> None:
         own = FunctionType(_call.__code__.replace(), globals())  # torch keeps its graphs, and their count, by code
         self._compiled = torch.compile(own, fullgraph=True, dynamic=True, backend=self._compile)
-        self._backend, self._on_failure, self._failed = backend, on_failure, False
+        self._backend = backend
+        self._on_failure = on_failure
+        self._failed = False
         self._attempt: _Attempt | None = None
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,8 +72,13 @@ class Compiled:
         return call.to(fn) if self._failed else self.run(fn, call, is_pure=True)
 
     def run(self, forward: Callable[..., Any], call: Call, is_pure: bool = False) -> Any:
-        """The result of a module's `forward`, compiled if it can be."""
-        attempt, fault = _Attempt(call), None
+        """The result of a module's `forward`, compiled if it can be.
+
+        An error after the graph has started is raised as it is, since collectives may have been sent, unless the
+        function `is_pure`.
+        """
+        attempt = _Attempt(call)
+        fault = None
         try:
             return self._make(attempt, forward)
         except _NothingRan:
@@ -96,6 +104,7 @@ class Compiled:
         return None
 
     def _make(self, attempt: _Attempt, forward: Callable[..., Any]) -> Any:
+        """Find or compile the graph for this call, and run it. Raises `_NothingRan` if there is none to run."""
         if not torch_compat.can_compile():
             raise _NothingRan
         self._attempt = attempt
@@ -135,5 +144,6 @@ class Compiled:
 
 
 def _fault_of(error: Exception) -> str:
+    """Why compiling failed, for a warning. Running out of memory is raised instead."""
     raise_if_out_of_memory(error)
     return f"it does not compile ({brief(getattr(error, 'inner_exception', error))})"

@@ -1,4 +1,9 @@
-"""Run a layer once more than training needs, to measure it or to compare a fast path with the plain one."""
+"""Dry runs: run a layer once more than training needs, to measure it or to compare a fast path with the plain code.
+
+Training must give the same result with and without them. So a dry run draws from a copy of the random stream, calls
+none of the user's hooks, puts buffers back, and adds nothing to any `.grad`. The layer's own collectives do run, so the
+ranks that take part in them must make the same dry runs.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +40,7 @@ class Call:
 
     @property
     def tensors(self) -> list[Tensor]:
+        """Every tensor among the arguments, however deeply nested."""
         return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Tensor)]
 
     @property
@@ -44,22 +50,25 @@ class Call:
 
     @property
     def tokens(self) -> int:
+        """How many tokens `hidden` holds, over all its rows."""
         return self.hidden.shape[:-1].numel()
 
     @property
     def ulysses_size(self) -> int:
-        """Of the layout among the arguments, or 0. What attention saves depends on it."""
+        """The Ulysses size of the layout among the arguments, or 0. What attention saves depends on it."""
         layouts = (getattr(x, "layout", x) for x in tree_leaves((self.args, self.kwargs)) if not isinstance(x, Tensor))
         return next((layout.ulysses_size for layout in layouts if isinstance(layout, Layout)), 0)
 
     def to(self, fn: Callable[..., T]) -> T:
+        """Call `fn` with these arguments."""
         return fn(*self.args, **self.kwargs)
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        """The same call with `change(x)` in place of each tensor."""
         return Call(self.module, *tree_map_only(Tensor, change, (self.args, self.kwargs)))
 
     def copy(self) -> "Call":
-        """On new tensors, which may be changed in place."""
+        """The same call on new tensors, which may be changed in place."""
         return self.changed(lambda x: _leaf(x).clone())
 
 
@@ -111,19 +120,25 @@ def difference(
         if not value.isfinite().all():
             continue  # a fault of the batch, which the optimizer step will name
         error = (found.get(name, 0) - value).norm()
-        if not error <= 4 * (jittered.get(name, 0) - value).norm() + max(1e-4, 2 * eps) * value.norm():
+        from_rounding = (jittered.get(name, 0) - value).norm()
+        allowed = 4 * from_rounding + max(1e-4, 2 * eps) * value.norm()
+        if not error <= allowed:  # so that NaN fails
             return f"{name} is off by {error / value.norm():.1e}"
     return None
 
 
 def _results(fn: Callable[..., Any], call: Call) -> dict[str, Tensor]:
-    call, device = call.changed(_leaf), call.hidden.device
+    """Run `fn` forward and backward. Returns a sample of each output and gradient, under a name for messages."""
+    device = call.hidden.device
+    call = call.changed(_leaf)
     leaves = {f"input {index}": x for index, x in enumerate(call.tensors)} | dict(call.module.named_parameters())
     leaves = {name: x for name, x in leaves.items() if x.requires_grad}
+    # These hooks override the dry run's, which keep nothing for backward.
     with rng.replaying(rng.get_state(device), device), saved_tensors_hooks(Tensor.detach, lambda x: x):
         outputs = [x for x in tree_leaves(call.changed(Tensor.clone).to(fn)) if isinstance(x, Tensor)]
     results = {f"output {index}": _sample(x) for index, x in enumerate(outputs)}
-    if leaves and (live := [x for x in outputs if x.requires_grad]):
+    live = [x for x in outputs if x.requires_grad]
+    if leaves and live:
         with torch.autocast(device.type, enabled=False):
             gradients = torch.autograd.grad(live, [*leaves.values()], [*map(_noise, live)], allow_unused=True)
         results |= {f"the gradient of {name}": _sample(x) for name, x in zip(leaves, gradients) if x is not None}
@@ -131,11 +146,13 @@ def _results(fn: Callable[..., Any], call: Call) -> dict[str, Tensor]:
 
 
 def _noise(like: Tensor) -> Tensor:
-    """The same on every rank, as tensor parallelism needs."""
+    """Normal noise that is the same on every rank, as tensor parallelism needs."""
     generator = torch.Generator(like.device).manual_seed(0)
     return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
 def _sample(x: Tensor) -> Tensor:
+    """About `_SAMPLE` evenly spaced values of this rank's part of `x`, or all of a small one, in fp32."""
     flat = local_part(x).flatten()
-    return flat[:: len(flat) // _SAMPLE | 1].to(torch.float32, copy=True)
+    step = len(flat) // _SAMPLE | 1  # odd, so that it does not meet the same few columns of every row
+    return flat[::step].to(torch.float32, copy=True)

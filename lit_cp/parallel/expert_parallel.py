@@ -2,6 +2,10 @@
 
 A module of routed experts takes `[tokens, width]`, each token's `[tokens, k]` experts and their weights. It has a
 `num_experts`, which is the first dimension of all its parameters.
+
+The dispatch is two all-to-alls. Each token is copied once for each expert that it chose, the copies are sorted by
+expert and sent, and the module's own forward runs on what arrives, as if it had only this rank's experts and k were 1.
+The results go back the same way, and are summed with the router's weights on the token's own rank.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,18 +35,26 @@ class ExpertGroup:
         self._group, self.size, self.rank = group, group.size(), group.rank()
 
     def counts(self, wanted: Tensor) -> tuple[Tensor, list[int], list[int]]:
-        """From the rows for each expert: `[rank, own expert]` rows that will come, and each rank's totals both ways."""
+        """Exchange how many rows each rank has for each expert. `wanted` is this rank's, `[experts]`.
+
+        Returns the rows that will come, `[rank, own expert]`, and the totals that go to and come from each rank.
+        """
         coming = trade(wanted.view(self.size, -1), [1] * self.size, [1] * self.size, self._group)
         sent, arriving = torch.stack([wanted.view_as(coming), coming]).sum(2).tolist()  # waits for the device
         return coming, sent, arriving
 
     def trade(self, x: Tensor, sent: list[int], arriving: list[int]) -> Tensor:
+        """All-to-all of the rows of `x`, with so many to and from each rank. It is differentiable."""
         return trade(x, sent, arriving, self._group)
 
 
 @dataclass(eq=False)
 class Dispatch:
-    """The wrapper of one module's forward. `rows_to_share` gives the tensor ranks if they all hold the same tokens."""
+    """Wraps the forward of one module of routed experts, and sends its tokens to the ranks that hold them.
+
+    If the tensor ranks all hold the same tokens, `rows_to_share` gives their group. Each then dispatches only its shard
+    of the tokens, and the results are all-gathered.
+    """
 
     module: Any
     group: ExpertGroup
@@ -58,14 +70,18 @@ class Dispatch:
                 return forward(hidden, chosen, weights)
         if (rows := self.rows_to_share()) is None:
             return self._dispatched(forward, hidden, chosen, weights)
-        shares = (rows.share(F.pad(x, (0, 0, 0, -len(x) % rows.size)), 0) for x in (hidden, chosen, weights))
-        return rows.join(self._dispatched(forward, *shares), 0)[: len(hidden)]
+        # Padded, so that the tensor ranks get equal shards.
+        shards = (rows.share(F.pad(x, (0, 0, 0, -len(x) % rows.size)), 0) for x in (hidden, chosen, weights))
+        return rows.join(self._dispatched(forward, *shards), 0)[: len(hidden)]
 
     def _dispatched(self, forward: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        group, count = self.group, self.module.num_experts // self.group.size
-        order = chosen.flatten().argsort(stable=True)
+        """Send, compute, send back and combine. `hidden` is `[tokens, width]`; the other two are `[tokens, k]`."""
+        group = self.group
+        count = self.module.num_experts // group.size  # on each rank
+        order = chosen.flatten().argsort(stable=True)  # [tokens × k]: by expert, and so by rank
         coming, sent, arriving = group.counts(tally(chosen, self.module.num_experts))
         rows = group.trade(_as_computed(hidden).index_select(0, order // chosen.shape[1]), sent, arriving)
+        # [rows, 1]: which of this rank's experts each row is for. They arrive by sender, and then by expert.
         own = torch.arange(count, device=rows.device).repeat(group.size)
         own = own.repeat_interleave(coming.flatten(), output_size=len(rows))[:, None]
         if not len(rows):  # on a row of zeros, the weights still get the gradient that FSDP waits for
@@ -77,13 +93,14 @@ class Dispatch:
             out = forward(rows, own, rows.new_ones(len(rows), 1))
         del rows, local
         out = group.trade(out if sum(arriving) else out[:0], arriving, sent)
-        out = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
+        out = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)  # [tokens, k, width]
         return torch.bmm(weights[:, None].to(out.dtype), out)[:, 0].to(hidden.dtype)
 
     @contextmanager
     def _holding(self, weights: dict[str, Tensor], held: slice) -> Iterator[None]:
-        """The module's own forward then runs as if it had only these experts."""
-        table, count = tensor_tables(self.module)[0], self.module.num_experts
+        """Swap in the weights of the experts `held`, so that the module's own forward runs as if it had only those."""
+        table, _ = tensor_tables(self.module)
+        count = self.module.num_experts
         before = dict(table)
         table.update({name: _as_computed(self.adapt(name, x, held)) for name, x in weights.items()})
         self.module.num_experts = held.stop - held.start
@@ -95,7 +112,7 @@ class Dispatch:
 
     @contextmanager
     def holding_all(self) -> Iterator[None]:
-        """Every rank gets all experts, and so can run alone. FSDP must have gathered the module."""
+        """All-gather the experts, so that inside each rank can run alone. FSDP must have gathered the module."""
         self._whole = {name: p.detach().full_tensor() for name, p in self.module.named_parameters()}
         try:
             yield
@@ -104,6 +121,7 @@ class Dispatch:
 
 
 def distribute(module: nn.Module, mesh: DeviceMesh) -> None:
+    """Shard the module's parameters by expert over `mesh`. Each rank cuts its own copy, and nothing is sent."""
     for name, value in list(module.named_parameters()):
         mine = distribute_tensor(value.detach(), mesh, [Shard(0)], src_data_rank=None)
         setattr(module, name, nn.Parameter(mine, value.requires_grad))
@@ -130,7 +148,7 @@ class Load:
         return forward(*args, **kwargs)
 
     def shares(self, group: dist.ProcessGroup, device: torch.device) -> Tensor:
-        """`[layers, experts]`: each expert's part of its layer's choices, over the group."""
+        """`[layers, experts]`: the fraction of its layer's choices that each expert got. An all-reduce over `group`."""
         counts = torch.zeros(len(self._modules), max((m.num_experts for m in self._modules), default=0), device=device)
         for row, module in zip(counts, self._modules):
             row[: module.num_experts] = self._chosen.get(module, 0)
@@ -144,6 +162,6 @@ def _local(parameter: Any) -> Tensor:
 
 
 def _as_computed(x: Tensor) -> Tensor:
-    """Autocast does not know grouped products."""
+    """`x` in autocast's dtype, since autocast does not know grouped matrix products."""
     casts = torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32
     return x.to(torch.get_autocast_dtype(x.device.type)) if casts else x

@@ -1,4 +1,8 @@
-"""How much of a device's memory is left for activations."""
+"""How much of a device's memory is left for activations, for automatic checkpointing to plan with.
+
+What is free when a forward pass starts is too much: gradients, the optimizer's state, FSDP's gathered layers and the
+loss's tiles are still to come. They are worked out from the model's sizes, and taken off.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -16,13 +20,18 @@ USABLE = 0.9  # of a device's memory; the rest is left for the CUDA context, NCC
 def gathered_bytes(
     model: nn.Module, blocks: Sequence[Block], gathered: int, stored: int, expert_size: int = 1
 ) -> tuple[int, int]:
-    """What FSDP holds whole, at so many bytes a parameter: the root's parameters, and its buffers for the layers.
+    """The bytes that FSDP holds unsharded: the root's parameters, and its buffers for the layers.
 
-    Those are the layer in use, the next one, and the last one's gradients.
+    The buffers are for the layer in use, the next one, and the last one's gradients. A parameter takes `gathered` bytes
+    when it is all-gathered, and `stored` in its shard. Under expert parallelism a rank gathers only its own experts.
     """
     sizes = [_numel(block.module) for block in blocks]
-    held = (size - sum(map(_numel, b.routed)) * (expert_size - 1) // expert_size for size, b in zip(sizes, blocks))
-    return gathered * (_numel(model) - sum(sizes)), (3 * gathered + stored) * max(held, default=0)
+    largest_layer = 0
+    for size, block in zip(sizes, blocks):
+        on_other_ranks = sum(map(_numel, block.routed)) * (expert_size - 1) // expert_size
+        largest_layer = max(largest_layer, size - on_other_ranks)
+    outside_layers = _numel(model) - sum(sizes)
+    return gathered * outside_layers, (3 * gathered + stored) * largest_layer
 
 
 def head_bytes(spec: ModelSpec, tile: int | None) -> int:
@@ -31,13 +40,17 @@ def head_bytes(spec: ModelSpec, tile: int | None) -> int:
         return 0
     vocabulary = spec.head.vocabulary
     is_trained = any(parameter.requires_grad for parameter in spec.head.module.parameters())
-    return 4 * spec.head.parameters * is_trained + (6 if spec.head.projection else 14) * vocabulary * (tile or 0)
+    gradient = 4 * spec.head.parameters if is_trained else 0
+    bytes_per_logit = 6 if spec.head.projection else 14  # the fused loss makes fewer copies
+    return gradient + bytes_per_logit * vocabulary * (tile or 0)
 
 
 def free_bytes(device: torch.device, ranks_per_node: int) -> float:
+    """What this rank may still allocate. On the CPU, the node's ranks divide the host's memory evenly."""
     if device.type != "cuda":
         return USABLE * host_memory().available / ranks_per_node
-    (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    free, total = torch.cuda.mem_get_info(device)
+    used = torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - used
     return min(USABLE * total - used, 0.95 * (free + cached))  # the second, where another process shares the card
 
@@ -46,12 +59,15 @@ class FreeMemory:
     """Called at the start of a forward pass, it gives the bytes that the layers' activations may take."""
 
     def __init__(self, options: Options, device: torch.device, ranks_per_node: int, updates: Callable[[], int]) -> None:
-        self._options, self._device, self._ranks_per_node, self._updates = options, device, ranks_per_node, updates
+        self._options = options
+        self._device = device
+        self._ranks_per_node = ranks_per_node
+        self._updates = updates  # gives the number of optimizer steps so far
         self._shards: list[nn.Parameter] = []
         self._reserved = 0
 
     def attach(self, module: nn.Module, specs: Sequence[ModelSpec]) -> None:
-        """Once the module is sharded."""
+        """Note the module's shards, and reserve FSDP's buffers and the loss's. Call it once the module is sharded."""
         self._shards = [p for p in module.parameters() if p.device.type == self._device.type]
         stored = max((p.element_size() for p in module.parameters()), default=0)
         blocks = [block for spec in specs for block in spec.blocks]
@@ -64,7 +80,11 @@ class FreeMemory:
         if self._options.activation_memory is not None:
             return self._options.activation_memory * 1e9
         moments = 0 if self._updates() else 2  # AdamW makes them in its first step
-        coming = sum(local_part(p).nbytes * (moments + (p.grad is None)) for p in self._shards if p.requires_grad)
+        coming = 0
+        for shard in self._shards:
+            if shard.requires_grad:
+                gradients = 1 if shard.grad is None else 0
+                coming += local_part(shard).nbytes * (moments + gradients)
         return free_bytes(self._device, self._ranks_per_node) - coming - self._reserved
 
 

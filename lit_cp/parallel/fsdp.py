@@ -1,4 +1,9 @@
-"""FSDP2 over data × context, on every parameter of a module whose own `forward` may never be called."""
+"""FSDP2 over data × context, on every parameter of a module whose own `forward` may never be called.
+
+Context ranks see different tokens of one batch, so to the weights they are data ranks: parameters are sharded, and
+gradients averaged, over both. Each block is an FSDP unit, and all other parameters belong to the root unit, which
+`fsdp_root.py` gathers. The few parameters that FSDP cannot take stay replicated, and a hook averages their gradients.
+"""
 
 import math
 import warnings
@@ -31,12 +36,21 @@ PADDING_TO_MENTION = 2**26  # values on each rank
 
 
 def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Sequence[Block]) -> None:
-    """Units that the user's `configure_model` has sharded stay as they are."""
-    theirs = {p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()}
-    _require_all_replicas(theirs, mesh)
+    """Apply `fully_shard` to each block and then to `module`. Every rank must call it.
+
+    Units that the user's `configure_model` has sharded stay as they are. A block that has a parameter in common with
+    another part of the module gets no unit of its own, since a parameter can belong to only one.
+    """
+    already_sharded = {
+        p for _, unit in outermost(module, lambda m: isinstance(m, FSDPModule)) for p in unit.parameters()
+    }
+    _require_all_replicas(already_sharded, mesh)
     _require_own_memory(module)
-    dealt = {p for block in blocks if mesh.experts is not None for part in block.routed for p in part.parameters()}
-    ours = [p for p in module.parameters() if p not in theirs and p not in dealt]
+    expert_parameters: set[nn.Parameter] = set()  # they are sharded on a mesh of their own
+    if mesh.experts is not None:
+        for block in blocks:
+            expert_parameters.update(p for experts in block.routed for p in experts.parameters())
+    ours = [p for p in module.parameters() if p not in already_sharded and p not in expert_parameters]
     _warn_of_padding(ours, mesh.fsdp.shape[-1])
     pin = mesh.device.type == "cuda"
     gathered_as = torch.bfloat16 if options.gather_bf16 else None
@@ -46,16 +60,20 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
         shard_placement_fn=partial(placement, shards=mesh.fsdp.shape[-1]),
         offload_policy=CPUOffloadPolicy(pin_memory=pin) if options.cpu_offload else OffloadPolicy(),
         mp_policy=MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False),
-        ignored_params=_replicate_misfits(ours, mesh),
+        ignored_params=_replicate_unshardable(ours, mesh),
     )
     uses = parameter_uses(module)
     for block in blocks:
         own = parameter_uses(block.module)  # before sharding replaces the experts' parameters
-        for experts in block.routed if mesh.experts is not None else ():
-            copies = mesh.experts[(mesh.experts.mesh_dim_names or ())[:-1]]  # type: ignore[index, union-attr]
-            place = partial(_expert_placement, shards=copies.shape[-1])
-            _gather_with(block.module, shard(experts, mesh=copies, shard_placement_fn=place))
-        if own and all(uses[parameter] == count and parameter not in theirs for parameter, count in own.items()):
+        if mesh.experts is not None:
+            for experts in block.routed:
+                # The ranks that hold the same experts: every dimension of the mesh but "expert".
+                copies = mesh.experts[(mesh.experts.mesh_dim_names or ())[:-1]]
+                place = partial(_expert_placement, shards=copies.shape[-1])
+                _gather_with(block.module, shard(experts, mesh=copies, shard_placement_fn=place))
+        if own and all(
+            uses[parameter] == count and parameter not in already_sharded for parameter, count in own.items()
+        ):
             unit = shard(block.module)
             if has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
@@ -67,7 +85,7 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
 
 
 def _gather_with(layer: nn.Module, unit: Any) -> None:
-    """FSDP gathers the unit for the layer's whole pass. Recomputing the layer then sends no weights."""
+    """Have FSDP gather `unit` for the whole of `layer`'s forward. Recomputing the layer then sends no weights."""
     torch_compat.remove_forward_hooks(unit)
     unit.lit_cp_run = MethodType(lambda _, fn, /, *args, **kwargs: fn(*args, **kwargs), unit)
     register_fsdp_forward_method(unit, "lit_cp_run")
@@ -93,11 +111,13 @@ def placement(parameter: Tensor, shards: int) -> Shard:
 
 
 def _require_own_memory(module: nn.Module) -> None:
-    """Shards of a transposed view could not share memory with shards of its base."""
+    """Refuse a parameter that is a transposed view of another: their shards could not be the same memory."""
     owners: dict[int, str] = {}
     plain = [(name, p) for name, p in module.named_parameters() if not isinstance(p, DTensor) and not p.is_meta]
-    for name, parameter in sorted(plain, key=lambda named: not named[1].is_contiguous()):
-        if (owner := owners.setdefault(parameter.data_ptr(), name)) != name and not parameter.is_contiguous():
+    contiguous_first = sorted(plain, key=lambda named: not named[1].is_contiguous())
+    for name, parameter in contiguous_first:
+        owner = owners.setdefault(parameter.data_ptr(), name)
+        if owner != name and not parameter.is_contiguous():
             raise ValueError(
                 f"{name} is a view of {owner}, and sharding would untie them. Give it its own memory. If peft made it, "
                 "turn off ensure_weight_tying, or list the embeddings in modules_to_save and not in target_modules."
@@ -105,6 +125,7 @@ def _require_own_memory(module: nn.Module) -> None:
 
 
 def _warn_of_padding(parameters: list[nn.Parameter], shards: int) -> None:
+    """Warn if padding the first dimension of stacked weights wastes much memory."""
     stacks = [p for p in parameters if p.ndim > 2 and not isinstance(p, DTensor) and placement(p, shards).dim == 0]
     even = sum(p.numel() / shards for p in stacks)
     held = sum(math.ceil(len(p) / shards) * p.shape[1:].numel() for p in stacks)
@@ -118,24 +139,25 @@ def _warn_of_padding(parameters: list[nn.Parameter], shards: int) -> None:
 
 
 def has_separate_experts(block: nn.Module) -> bool:
+    """Whether the block's experts are a module each, and not stacked in one tensor."""
     return any(
         "expert" in name and isinstance(part, nn.ModuleList | nn.ModuleDict) for name, part in block.named_modules()
     )
 
 
-def _replicate_misfits(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Parameter]:
+def _replicate_unshardable(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Parameter]:
     """FSDP takes no scalar, and trains one dtype. Other parameters stay whole, and a hook averages their gradients."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in parameters:
-        sizes[parameter.dtype] += parameter.numel() * parameter.requires_grad
+        sizes[parameter.dtype] += parameter.numel() if parameter.requires_grad else 0
     main_dtype = max(sizes, key=sizes.__getitem__, default=None)
-    misfits = {p for p in parameters if p.ndim == 0 or (p.requires_grad and p.dtype != main_dtype)}
+    unshardable = {p for p in parameters if p.ndim == 0 or (p.requires_grad and p.dtype != main_dtype)}
 
     def average(parameter: Any) -> None:
         """What earlier passes accumulated is already equal on all ranks, so averaging it again changes nothing."""
         dist.all_reduce(local_part(parameter.grad).div_(mesh.replicas.size()), group=mesh.replicas)
 
-    for parameter in misfits:
+    for parameter in unshardable:
         if parameter.is_meta:
             allocate(parameter, mesh.device)  # now, so that the hook is on the tensor that will train
         if not isinstance(parameter, DTensor):
@@ -144,7 +166,7 @@ def _replicate_misfits(parameters: list[nn.Parameter], mesh: Mesh) -> set[nn.Par
             trained = parameter.requires_grad  # a frozen one may be thawed later
             parameter.requires_grad_().register_post_accumulate_grad_hook(average)
             parameter.requires_grad_(trained)
-    return misfits
+    return unshardable
 
 
 def allocate(parameter: nn.Parameter, device: torch.device) -> None:
@@ -156,10 +178,12 @@ def allocate(parameter: nn.Parameter, device: torch.device) -> None:
 
 def local_part(x: Tensor) -> Tensor:
     """This rank's shard, sharing memory with `x`."""
-    return detached.to_local() if isinstance(detached := x.detach(), DTensor) else detached
+    detached = x.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
 def _require_all_replicas(parameters: set[nn.Parameter], mesh: Mesh) -> None:
+    """Refuse parameters that the user has sharded on a mesh without all the data and context ranks."""
     replicas = set(dist.get_process_group_ranks(mesh.replicas))
     for used in {p.device_mesh for p in parameters if isinstance(p, DTensor)}:
         if not replicas <= set(used.mesh.flatten().tolist()):

@@ -10,14 +10,17 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def whole(x: Tensor) -> Tensor:
-    """A collective, if `x` is sharded. The result is on the mesh's device, even if the shards are offloaded."""
+    """All-gather `x`, if it is sharded. The result is on the mesh's device, even if the shards are offloaded."""
     if not isinstance(x, DTensor):
         return x
     return x.detach().to(x.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
 
 
 def whole_on_first_rank(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """In host memory, and empty on other ranks. One that is there under two keys stays one."""
+    """All-gather the tensors one at a time, into rank 0's host memory. Other ranks get an empty dict.
+
+    Every rank must call it. A tensor that is there under two keys stays one.
+    """
     gathered = {}
     for x in dict.fromkeys(tensors.values()):
         value = whole(x).detach()
@@ -44,6 +47,7 @@ def accept_whole_weights(parts: Iterable[nn.Module]) -> None:
 
 
 def _shard_own(owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Replace each whole tensor in `state` that is for a parameter of `owner` by this rank's shard of it."""
     for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
         if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == parameter.shape:

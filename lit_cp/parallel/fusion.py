@@ -33,11 +33,12 @@ class Fusion:
     """Decides, with the ranks that hold the same batch, what is compiled. It warns at most once."""
 
     def __init__(self, together: Together, warn: Callable[[str], None]) -> None:
-        self._together, self._warn = together, warn
+        self._together = together
+        self._warn = warn
         self._compiled: dict[object, Compiled] = {}
-        self._verdicts: dict[Hashable, bool] = {}  # never changed
+        self._verdicts: dict[Hashable, bool] = {}  # whether each case of a unit is fused; never changed
         self._faults: list[str] | None = None  # during a comparison
-        self.fault: str | None = None  # the first
+        self.fault: str | None = None  # the first that the ranks agreed on; after it, no further unit is checked
 
     def wrappers(self, block: Block, call: Call, tiled: bool) -> Wrappers:
         """What makes this call of the block fused, and its recomputation too.
@@ -59,7 +60,8 @@ class Fusion:
         is_large = [tiled and is_large_mixer(unit, block, call) for unit in units]
 
         def run(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            compiled, own = self.compiled((block.kind, type(units[index]))), Call(units[index], args, kwargs)
+            compiled = self.compiled((block.kind, type(units[index])))
+            own = Call(units[index], args, kwargs)
             if index not in is_fused:
                 fault = self._check((case, index), compiled, forward, own)
                 is_fused[index] = self._verdicts.get((case, index), False)
@@ -73,15 +75,20 @@ class Fusion:
         return {unit: partial(run, index) for index, unit in enumerate(units) if self._may_fuse((case, index))}
 
     def compiled(self, key: object) -> Compiled:
+        """The compiled function for `key`. Layers of one kind use one key, and so are compiled once."""
         if key not in self._compiled:
             self._compiled[key] = Compiled(BACKEND, self._note)
         return self._compiled[key]
 
     def _may_fuse(self, case: Hashable) -> bool:
+        """Whether this case has passed its check, or may still be checked."""
         return self._verdicts.get(case, self.fault is None)
 
     def _check(self, case: Hashable, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
-        """Returns the first fault on any rank. Otherwise it notes a verdict, if the call has the tokens for one."""
+        """Compile the unit and compare it with the plain code, unless that has been done. A collective.
+
+        Returns the first fault on any rank. Otherwise it notes a verdict, if the call has the tokens for one.
+        """
         if case in self._verdicts or self.fault is not None:
             return None
         with dry_run(call.module, call.hidden.device):
@@ -108,7 +115,8 @@ class Fusion:
         with shortening.short_calls(call) as candidates:
             for short in candidates:
                 refusal = "its tokens cannot be cut" if short is None else _prepare(compiled, forward, short)
-                if (refusal := self._first(refusal)) is not None or short is None:
+                refusal = self._first(refusal)
+                if refusal is not None or short is None:
                     refusals.append(refusal)
                     continue
                 try:
@@ -116,12 +124,15 @@ class Fusion:
                 except Exception as error:  # its shapes fit, but its values do not
                     raise_if_out_of_memory(error)
                     fault, refusal = None, brief(error)
-                if (refusal := self._first(refusal)) is not None:
+                refusal = self._first(refusal)
+                if refusal is not None:
                     raise _NoShortInputError(refusal)
                 return self._first(fault)
         raise _NoShortInputError(refusals[0])
 
     def _difference(self, compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+        """This rank's first fault, if any, when the fused unit is compared with the plain one on this call."""
+
         def fused(*args: Any, **kwargs: Any) -> Any:
             return _fused(compiled, forward, Call(call.module, args, kwargs))
 
@@ -138,6 +149,7 @@ class Fusion:
         return next(filter(None, self._together(fault)), None)
 
     def _note(self, fault: str) -> None:
+        """Take a failure that `Compiled` reports."""
         if self._faults is not None:
             self._faults.append(fault)
         else:  # on this rank alone, which the others must not be able to tell from `fault`
@@ -149,7 +161,8 @@ class Fusion:
         self._warn_once(fault)
 
     def _warn_once(self, fault: str) -> None:
-        warn, self._warn = self._warn, lambda message: None
+        warn = self._warn
+        self._warn = lambda message: None
         warn(
             f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
         )
@@ -170,6 +183,7 @@ def _fused(compiled: Compiled, forward: Callable[..., Any], call: Call) -> Any:
 
 
 def _prepare(compiled: Compiled, forward: Callable[..., Any], call: Call) -> str | None:
+    """Compile for this call without running it. Returns why that fails, if it does."""
     if call.tokens < FEWEST_TOKENS:
         return None
     return compiled.prepare(forward, call.changed(_without_base))

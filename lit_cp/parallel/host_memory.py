@@ -79,7 +79,7 @@ def _memory_cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:
 
 
 def _read_cgroup(folder: Path, files: _Files) -> HostMemory | None:
-    """None if it sets no limit."""
+    """The limit of one cgroup and what is left of it, or None if it sets no limit."""
     stat = {key: int(value) for key, value in map(str.split, _lines(folder / "memory.stat"))}
     limits = [int(line) for name in files.limits for line in _lines(folder / name) if line != "max"]
     if "hierarchical_memory_limit" in stat:  # v1 also tells of ancestors that are not mounted
@@ -92,7 +92,7 @@ def _read_cgroup(folder: Path, files: _Files) -> HostMemory | None:
 
 
 def _lines(path: Path) -> list[str]:
-    """None where the file is absent or may not be read, as on other systems than Linux."""
+    """The file's lines. There are none if it is absent or may not be read, as on other systems than Linux."""
     try:
         return path.read_text(errors="replace").strip().splitlines()
     except OSError:

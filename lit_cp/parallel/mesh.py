@@ -1,4 +1,8 @@
-"""The job's ranks as a grid: data, ring, Ulysses and tensor, outermost first."""
+"""The job's ranks as a grid: data, ring, Ulysses and tensor, outermost first.
+
+Ranks that differ only in an inner dimension are neighbours, so the kinds of parallelism that send the most stay inside
+a node.
+"""
 
 import math
 from dataclasses import dataclass
@@ -16,10 +20,12 @@ from lit_cp.plan.degrees import Degrees, divisors, fit_degrees, require_experts_
 
 @dataclass(frozen=True)
 class Mesh:
-    """`device_mesh` has the dimensions "data_parallel" and "tensor_parallel", as in Lightning's own strategy.
+    """This rank's process groups and device meshes.
 
-    Its "data_parallel" spans data × context, since that is what gradients are averaged over. With a `shard_size`
-    it is split into "replicate" and "shard". `experts` is the same ranks again, with "expert" in the place of
+    `device_mesh` has the dimensions "data_parallel" and "tensor_parallel", as in Lightning's own strategy.
+
+    Its "data_parallel" spans data × context, since that is what gradients are averaged over. With a `shard_size` it is
+    split into "replicate" and "shard". `experts` is the same ranks again, with "expert" in the place of
     "tensor_parallel".
     """
 
@@ -37,10 +43,12 @@ class Mesh:
 
     @property
     def fsdp(self) -> DeviceMesh:
+        """The mesh that parameters are sharded over: all of `device_mesh` but its tensor dimension."""
         return self.device_mesh[(self.device_mesh.mesh_dim_names or ())[:-1]]
 
     @property
     def tensor(self) -> DeviceMesh:
+        """The one-dimensional mesh of tensor parallelism."""
         return self.device_mesh["tensor_parallel"]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":
@@ -53,7 +61,10 @@ class Mesh:
 
 
 def degrees_for(options: Options, devices: int) -> Degrees:
-    """Raises ValueError if the options do not fit. Needs no process group."""
+    """The data, context and tensor sizes for so many devices. Raises ValueError if the options do not fit.
+
+    It needs no process group.
+    """
     ulysses = "auto" if options.ulysses_size == "all" else options.ulysses_size
     degrees = fit_degrees(
         devices, options.context_parallel_size, options.tensor_parallel_size, ulysses, options.data_parallel_size
@@ -75,7 +86,7 @@ def expert_shards(options: Options, devices: int) -> int:
 
 
 def build_mesh(options: Options, device: torch.device, ranks_per_node: int, timeout: timedelta) -> Mesh:
-    """Every rank of the job must call this."""
+    """Make all the job's process groups. Every rank of the job must call it."""
     degrees = degrees_for(options, dist.get_world_size())
     data, context, tensor = degrees
     grid = torch.arange(data * context * tensor, device="cpu").view(degrees)
@@ -84,10 +95,13 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
     assert world is not None
 
     def group_along(grid: torch.Tensor, *dims: int, purpose: str = "ranks") -> dist.ProcessGroup:
-        parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2).tolist()
+        """This rank's group among those whose ranks differ only along `dims` of `grid`."""
+        dims_last = grid.movedim(dims, tuple(range(-len(dims), 0)))
+        parts = dims_last.flatten(-len(dims)).flatten(0, -2).tolist()  # [groups, ranks of a group]
         return split(world, parts, purpose, timeout)
 
     def mesh_of(name: str, size: int, shards: int, purpose: str) -> DeviceMesh:
+        """A mesh whose last dimension is `name`, after one for FSDP, or two if FSDP also replicates."""
         shape = {"replicate": world.size() // size // shards, "shard": shards}
         shape = {"data_parallel": shards} if shape["replicate"] == 1 else shape
         ranks = grid.view(*shape.values(), size)
@@ -96,14 +110,23 @@ def build_mesh(options: Options, device: torch.device, ranks_per_node: int, time
 
     # Weights travel apart from the small messages by which ranks agree, so that one is never taken for the other.
     shards = data * context if options.shard_size == "auto" else options.shard_size
-    device_mesh, experts = mesh_of("tensor_parallel", tensor, shards, "weights"), None
+    device_mesh = mesh_of("tensor_parallel", tensor, shards, "weights")
+    experts = None
     if options.expert_parallel_size > 1:
         experts = mesh_of("expert", options.expert_parallel_size, expert_shards(options, world.size()), "experts")
 
     ulysses = context if options.ulysses_size == "all" else options.ulysses_size
     group = ContextParallelGroup(group_along(grid, 1), ulysses, options.fp8, kernel=options.kernel)
     return Mesh(
-        degrees, device, ranks_per_node, device_mesh, group, world,
-        data=group_along(grid, 0), peers=group_along(grid, 1, 2), replicas=group_along(grid, 0, 1),
-        tensor_peers=group_along(grid, 2, purpose="gradients"), experts=experts,
-    )  # fmt: skip
+        degrees,
+        device,
+        ranks_per_node,
+        device_mesh,
+        group,
+        world,
+        data=group_along(grid, 0),
+        peers=group_along(grid, 1, 2),
+        replicas=group_along(grid, 0, 1),
+        tensor_peers=group_along(grid, 2, purpose="gradients"),
+        experts=experts,
+    )

@@ -1,4 +1,8 @@
-"""What a model is made of. `models/` describes it once, and every transform reads the description."""
+"""The model spec: what a model is made of.
+
+`models/` writes it once for each model, and all that this folder applies reads it. So the guesses about a family's
+names and structure are made in one place, and can be printed (`lit-cp check`) and verified before anything is sharded.
+"""
 
 import math
 from collections import Counter
@@ -15,9 +19,10 @@ Optimisation = Literal["fused head", "tiles", "state passing"]  # what a model c
 
 @dataclass(frozen=True)
 class Mixer:
-    """A place where tokens meet. The sizes are attention's, before tensor parallelism, and 0 where unknown.
+    """A module that mixes tokens: attention, a convolution or a scan. All else in a block acts on each token alone.
 
-    One of an unknown kind runs on gathered documents.
+    The sizes are attention's, before tensor parallelism, and 0 where unknown. A mixer of an unknown kind runs on
+    gathered documents.
     """
 
     module: nn.Module
@@ -48,11 +53,12 @@ class Block:
     norms: tuple[nn.Module, ...] = ()  # norms and MLPs act on each token alone, and so may be tiled
     mlps: tuple[nn.Module, ...] = ()
     experts: tuple[nn.Module, ...] = ()  # with their routers
-    routed: tuple[nn.Module, ...] = ()  # the stacked experts in those, which can be dealt out to ranks
+    routed: tuple[nn.Module, ...] = ()  # the stacked experts in those, which expert parallelism can shard
     choices: int = 0  # the experts that a token goes to
 
     @property
     def is_hybrid(self) -> bool:
+        """Whether any of its mixers is not attention."""
         return any(mixer.kind != "attention" for mixer in self.mixers)
 
     def __str__(self) -> str:
@@ -90,19 +96,26 @@ class Head:
 
     @property
     def parameters(self) -> int:
+        """The number of values in its weight."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
         if (simple := self.projection) is None:
             return f"{type(self.module).__name__}, run as it is, on {'tiles' if self.takes_tiles else 'every token'}"
         words = [f"a {simple.linear.out_features:,} × {simple.linear.in_features:,} weight"]
-        words += ["a bias"] * (simple.linear.bias is not None) + [f"scale {simple.scale:g}"] * (simple.scale != 1)
-        words += [f"softcap {simple.softcap:g}"] if simple.softcap else []
+        if simple.linear.bias is not None:
+            words.append("a bias")
+        if simple.scale != 1:
+            words.append(f"scale {simple.scale:g}")
+        if simple.softcap:
+            words.append(f"softcap {simple.softcap:g}")
         return f"{', '.join(words)}; the loss is fused"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """One model's backbone, layers, head and tensor-parallel regions. It refers to the model's own modules."""
+
     model: nn.Module
     stacks: tuple[Stack, ...]
     backbones: tuple[nn.Module, ...] = ()  # whose inputs are split and outputs gathered, outermost first
@@ -116,18 +129,22 @@ class ModelSpec:
 
     @property
     def blocks(self) -> list[Block]:
+        """Every layer, the vision encoder's too."""
         return [block for stack in (*self.stacks, *self.vision_stacks) for block in stack]
 
     @property
     def mixers(self) -> list[Mixer]:
+        """The mixers of every layer outside the vision encoder."""
         return [mixer for stack in self.stacks for block in stack for mixer in block.mixers]
 
     @property
     def routed(self) -> list[nn.Module]:
+        """Every module of stacked experts."""
         return [module for block in self.blocks for module in block.routed]
 
     @property
     def is_hybrid(self) -> bool:
+        """Whether any layer has a mixer that is not attention."""
         return any(block.is_hybrid for block in self.blocks)
 
     @property
@@ -137,10 +154,12 @@ class ModelSpec:
 
     @property
     def active_parameters(self) -> float:
+        """The parameters that a token is multiplied by, in the layers and the head."""
         in_layers = sum(block.active_parameters for stack in self.stacks for block in stack)
         return in_layers + (self.head.parameters if self.head else 0)
 
     def without(self, optimisations: Sequence[Optimisation]) -> "ModelSpec":
+        """The spec with these optimisations turned off, for a model whose results they change."""
         found = replace(self, given_up=tuple(optimisations))
         if "fused head" in optimisations and self.head is not None:
             found = replace(found, head=replace(self.head, projection=None))
@@ -154,24 +173,28 @@ class ModelSpec:
         return replace(self, stacks=tuple(tuple(map(change, stack)) for stack in self.stacks))
 
     def attention_flops(self, length: int) -> float:
-        """Of a forward pass over one causal document."""
-        reaches = ((mixer, min(mixer.window or length, length)) for mixer in self.mixers)
-        return sum(4 * mixer.heads * mixer.head_dim * reach * (length - (reach - 1) / 2) for mixer, reach in reaches)
+        """The FLOPs of attention in a forward pass over one causal document."""
+        flops: float = 0
+        for mixer in self.mixers:
+            reach = min(mixer.window or length, length)  # the most keys that a query sees
+            flops += 4 * mixer.heads * mixer.head_dim * reach * (length - (reach - 1) / 2)
+        return flops
 
     def training_flops(self, positions: Tensor) -> Tensor:
-        """What a step needs, without recomputation. `positions` holds each token's place in its document."""
+        """The FLOPs of a step, without recomputation. `positions` holds each token's place in its document."""
         widths: Counter[int | None] = Counter()
         for mixer in self.mixers:
             widths[mixer.window] += mixer.heads * mixer.head_dim
         keys = positions.float() + 1
         pairs = (width * (keys.clamp(max=window) if window else keys).sum() for window, width in widths.items())
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        # A parameter costs 2 FLOPs a token in forward, 2 for the input's gradient and, if trained, 2 for its own.
         products = 4 * self.active_parameters + 2 * min(trained, self.active_parameters)
         return products * positions.numel() + 12 * sum(pairs, keys.new_zeros(()))
 
     def __str__(self) -> str:
-        lines = [f"boundary: {_names(self.backbones)}"] if self.backbones else []
-        for label, stacks in (("layers", self.stacks), ("tower", self.vision_stacks)):
+        lines = [f"backbone: {_names(self.backbones)}"] if self.backbones else []
+        for label, stacks in (("layers", self.stacks), ("vision encoder", self.vision_stacks)):
             alike = Counter(str(block) for stack in stacks for block in stack)
             lines += [f"{label}: {count} × {text}" for text, count in alike.items()]
         lines += [f"head: {self.head or 'run as it is, on every token'}"] if self.backbones else []

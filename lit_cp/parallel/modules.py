@@ -21,6 +21,7 @@ Wrappers = dict[nn.Module, Callable[..., Any]]  # each is called as `wrapper(for
 
 @contextmanager
 def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield
@@ -29,6 +30,7 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments as keywords, under the names in `forward`'s signature."""
     return (dict(zip(inspect.signature(forward).parameters, args)) if args else {}) | kwargs
 
 
@@ -45,7 +47,7 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 @contextmanager
 def wrapped(wrappers: Wrappers) -> Iterator[None]:
-    """`wrap_forward`, for a while."""
+    """`wrap_forward` for each module, for the length of a `with` block."""
     before = {module: vars(module).get("forward") for module in wrappers}
     for module, wrapper in wrappers.items():
         vars(module)["forward"] = functools.partial(wrapper, module.forward)
@@ -59,23 +61,29 @@ def wrapped(wrappers: Wrappers) -> Iterator[None]:
 
 
 def is_foreign(hook: object) -> bool:
+    """Whether a hook is the user's or another library's, and not lit_cp's or torch.distributed's."""
     return not (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", "lit_cp."))
 
 
 def _foreign_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
     """The hooks on the module's parts, but for those of tensor parallelism and FSDP."""
-    for table in (table for part in module.modules() if part is not module for table in hook_tables(part)):
-        for key, hook in table.items():
-            if is_foreign(hook):
-                yield table, key
+    for part in module.modules():
+        if part is module:
+            continue
+        for table in hook_tables(part):
+            for key, hook in table.items():
+                if is_foreign(hook):
+                    yield table, key
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether any submodule has a foreign hook. Those on `module` itself do not count."""
     return any(True for _ in _foreign_hooks(module))
 
 
 @contextmanager
 def without_foreign_hooks(module: nn.Module) -> Iterator[None]:
+    """Inside, the foreign hooks of the submodules do nothing. They keep their places in the order."""
     hooks = [(table, key, table[key]) for table, key in _foreign_hooks(module)]
     for table, key, _ in hooks:
         table[key] = lambda *args: None
@@ -101,6 +109,7 @@ def outermost(module: nn.Module, wanted: Callable[[nn.Module], bool], name: str 
 
 
 def is_hf_model(module: nn.Module) -> bool:
+    """Whether it is a transformers model. It does not import transformers, which is optional."""
     utils = sys.modules.get("transformers.modeling_utils")
     return utils is not None and isinstance(module, utils.PreTrainedModel)
 

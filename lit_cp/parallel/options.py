@@ -71,7 +71,7 @@ class Options:
 
     @property
     def recomputes(self) -> bool:
-        """Offloading moves what checkpointing keeps, so it turns checkpointing on."""
+        """Whether any layer may be recomputed. Offloading moves what checkpointing keeps, so it turns that on."""
         return bool(self.activation_checkpointing) or self.activation_offload
 
     @property
@@ -86,12 +86,18 @@ class Options:
         return Keep.INPUT if self.activation_checkpointing else Keep.ALL
 
     def loss_tile(self, device_type: str) -> int | None:
+        """The tokens whose logits exist at a time, or None for all."""
         if self.tile_size == "auto":
             return 2048 if device_type == "cuda" else 256
         return self.tile_size
 
     def mlp_tile(self, device_type: str) -> int | None:
-        """Tiles are recomputed in backward. Left to itself, this is done only where that would happen anyway."""
-        if self.tile_size == "auto":
-            return None if not self.recomputes else 8192 if device_type == "cuda" else 1024
-        return self.tile_size
+        """The tokens that a norm or an MLP runs on at a time, or None for all.
+
+        Tiles are recomputed in backward, so "auto" uses them only where checkpointing would recompute anyway.
+        """
+        if self.tile_size != "auto":
+            return self.tile_size
+        if not self.recomputes:
+            return None
+        return 8192 if device_type == "cuda" else 1024

@@ -1,4 +1,8 @@
-"""A model's output whose long tensors stay sharded until they are read."""
+"""A model's output whose long tensors stay sharded until they are read.
+
+A script expects `.logits` and hidden states for the whole sequence, which may fit no device, and most scripts read only
+`.loss`. So each long field is a function that all-gathers it at its first read.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +28,8 @@ class Tokens(Protocol):
 
 @dataclass(frozen=True)
 class _AllTokens:
+    """The `Tokens` of a model that is not sharded: every rank has all of them."""
+
     shape: tuple[int, ...]
 
     def shard(self, x: Tensor) -> Tensor:
@@ -42,17 +48,20 @@ class LazyLogits:
     tile: int | None
     has_grad: bool
     deal: object = None  # equal for two passes that give every rank the same tokens; None if not sharded
-    of: Callable[[Tensor], Tensor] = lambda tile: tile
-    with_weights: Callable[[Callable[[], Tensor]], Tensor] = lambda fn: fn()  # the next one and `of` work inside it
+    of: Callable[[Tensor], Tensor] = lambda tile: tile  # the logits of a tile of `hidden`
+    with_weights: Callable[[Callable[[], Tensor]], Tensor] = lambda fn: fn()  # gathers the head for `of`, `parameters`
     parameters: Callable[[], Iterable[Tensor]] = tuple
 
     @classmethod
     def existing(cls, logits: Tensor, tile: int) -> "LazyLogits":
+        """Wrap logits that have already been computed, `[batch, tokens, vocabulary]`."""
         tokens = _AllTokens(tuple(logits.shape[:2]))
         return cls(tokens.shard(logits), tokens, tile, logits.requires_grad)
 
     def hidden_like(self, other: "LazyLogits") -> Tensor:
-        """For the tokens that `other` holds on this rank."""
+        """The hidden states of the tokens that `other` holds on this rank. A collective, if the two are sharded
+        differently.
+        """
         if self.deal == other.deal:
             return self.hidden
         return other.tokens.shard(self.tokens.gather(self.hidden[0]))[:, : other.hidden.shape[1]]
@@ -77,11 +86,13 @@ class ShardedOutput:
         self._lazy = dict(lazy)
 
     def keys(self) -> list[str]:
+        """The fields that have a value, in ModelOutput's order. It reads none of them."""
         order = dict.fromkeys([*self.kind.__dataclass_fields__, *self.eager])  # type: ignore[attr-defined]
         return [name for name in order if name in self.eager or name in self._lazy]
 
     @torch.compiler.disable
     def get(self, name: str, default: Any = None) -> Any:
+        """A field's value. A lazy one is computed at its first read, and kept."""
         if name in self._lazy:
             self.eager[name] = self._lazy[name]()
             del self._lazy[name]
@@ -108,11 +119,13 @@ class ShardedOutput:
         return len(self.keys())
 
     def to_tuple(self) -> tuple[Any, ...]:
+        """Every field's value, which gathers the lazy ones."""
         return self[:]
 
     values = to_tuple
 
     def items(self) -> list[tuple[str, Any]]:
+        """Every field's name and value, which gathers the lazy ones."""
         return list(zip(self.keys(), self[:]))
 
     def gathered(self) -> Any:
@@ -129,6 +142,7 @@ def next_tokens(labels: Tensor, ignored: int = IGNORED) -> Tensor:
 
 
 def log_probs_of(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """`[batch, tokens]` in fp32: each target's log-probability under its logits, and 0 where it is ignored."""
     logits = logits.float() if temperature == 1 else logits.float() / temperature
     losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
     return -losses.view(targets.shape)

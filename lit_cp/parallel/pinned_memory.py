@@ -38,13 +38,16 @@ class _LockedPages(mmap.mmap):
     _address: int | None = None
 
     def lock(self, address: int, device: torch.device) -> None:
+        """Pin the pages, which start at `address`. Raises HostMemoryError if CUDA cannot."""
         with torch.cuda.device(device):
             status = int(torch.cuda.cudart().cudaHostRegister(address, len(self), _PORTABLE))
         if status != 0:
             with suppress(RuntimeError):  # CUDA reports the error again at the next launch, so let that be this one
                 torch.ones(1, device=device)
             raise HostMemoryError(f"CUDA could not pin {len(self) / 1e9:,.2f} GB of host memory (cudaError {status})")
-        self._address, self._device, self._process = address, device, os.getpid()
+        self._device = device
+        self._process = os.getpid()
+        self._address = address
 
     def __del__(self) -> None:
         if self._address is None or sys.is_finalizing() or self._process != os.getpid():
@@ -65,6 +68,8 @@ def host_bytes(size: int, device: torch.device) -> Tensor:
 
 
 class _Extent(NamedTuple):
+    """A range of bytes in one of the arena's segments."""
+
     segment: int
     start: int
     stop: int
@@ -77,10 +82,12 @@ class Allocation:
         self._pieces, self._sizes = pieces, [len(piece) for piece in pieces]
 
     def copy_from(self, x: Tensor) -> None:
+        """Start copying a contiguous tensor of this size in."""
         for piece, part in zip(self._pieces, self._split(x)):
             piece.copy_(part, non_blocking=True)
 
     def copy_to(self, x: Tensor) -> None:
+        """Start copying out, into a contiguous tensor of this size."""
         for piece, part in zip(self._pieces, self._split(x)):
             part.copy_(piece, non_blocking=True)
 
@@ -110,7 +117,7 @@ class Arena:
         return sum(map(len, self._segments))
 
     def allocate(self, size: int) -> Allocation:
-        """Raises HostMemoryError, and stays usable, if the host or the job's cgroup has no room."""
+        """Take `size` bytes. Raises HostMemoryError, and stays usable, if the host or the job's cgroup has too few."""
         aligned = _round_up(size, _ALIGNMENT)
         with self._lock:
             try:
@@ -126,6 +133,7 @@ class Arena:
         return allocation
 
     def _grow_for(self, size: int) -> None:
+        """Add segments until `size` bytes are free."""
         self._reclaim()
         missing = size - sum(extent.stop - extent.start for extent in self._free)
         if missing <= 0:

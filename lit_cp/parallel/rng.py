@@ -17,15 +17,18 @@ from lit_cp.compat.torch_compat import saved_tensor_hooks
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
+    """The default generators that code on `device` may draw from: the CPU's, and a GPU's own."""
     on_device = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
     return [torch.default_generator, *on_device]
 
 
 def get_state(device: torch.device) -> list[Tensor]:
+    """The state of each of `generators(device)`."""
     return [generator.get_state() for generator in generators(device)]
 
 
 def set_state(state: list[Tensor], device: torch.device) -> None:
+    """Go back to what `get_state` returned."""
     for generator, saved in zip(generators(device), state):
         generator.set_state(saved)
 
@@ -77,6 +80,7 @@ _DROPOUTS = (F.dropout, F.alpha_dropout, torch.dropout, torch.dropout_)
 
 
 def _recording() -> tuple[object, ...]:
+    """What tells code under a new checkpoint from code outside it: grad mode, and the saved-tensor hooks."""
     return torch.is_grad_enabled(), saved_tensor_hooks()
 
 

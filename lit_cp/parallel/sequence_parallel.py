@@ -1,7 +1,12 @@
-"""Sequence parallelism: between regions, each tensor rank holds a share of its context rank's tokens.
+"""Sequence parallelism, as in Megatron: between regions, each tensor rank holds a shard of its context rank's tokens.
 
-The model's boundary deals the shares out. Each mixer and each region is enclosed: it joins the rows on the way in,
-runs as it would without shares, and returns this rank's.
+Tensor parallelism alone repeats norms and residuals, and their activations, on every tensor rank. Here the backbone
+shards the tokens on the way in. Each mixer and each tensor-parallel region is wrapped: it all-gathers the tokens, runs
+as it would without sequence parallelism, and returns this rank's shard. Where a region ends in its row projection, a
+reduce-scatter does that in place of the all-reduce.
+
+A parameter outside the regions now sees only a shard of the tokens, so its gradient must be averaged over the tensor
+ranks too.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -23,25 +28,35 @@ from lit_cp.parallel.tensor_parallel import Edges
 
 @dataclass(frozen=True)
 class SequenceParallel:
-    """Of one model. `ending_in_rows` has the kinds of region whose output is that of their row projection."""
+    """Sequence parallelism for one model.
+
+    `rows` is the tensor ranks. `ending_in_rows` has the kinds of region whose output is that of their row projection.
+    """
 
     rows: SequenceGroup
     edges: Mapping[nn.Module, Edges | None] = field(default_factory=dict)  # of the regions that are sharded
     ending_in_rows: frozenset[str] = frozenset()
 
     def enclosed(self, spec: ModelSpec) -> list[nn.Module]:
+        """The modules that need all of the context rank's tokens: the outermost mixers and regions of each block."""
         wanted = {*(mixer.module for mixer in spec.mixers), *self.edges}
-        blocks = (block.module for stack in spec.stacks for block in stack)
-        return list({part: None for block in blocks for _, part in outermost(block, wanted.__contains__)})
+        found = []
+        for stack in spec.stacks:
+            for block in stack:
+                found += [part for _, part in outermost(block.module, wanted.__contains__)]
+        return list(dict.fromkeys(found))
 
     def enclose(self, spec: ModelSpec, is_on: Callable[[], bool]) -> None:
+        """Wrap each of those modules in the all-gather and its inverse. `is_on` says if a pass has sharded tokens."""
         for module in self.enclosed(spec):
-            wrap_forward(module, partial(self._joined, is_on, self.edges.get(module), self._scatters(module)))
+            wrap_forward(
+                module, partial(self._on_gathered_tokens, is_on, self.edges.get(module), self._scatters(module))
+            )
 
     def on_whole_rows(self, spec: ModelSpec, with_last: bool = False) -> set[nn.Module]:
-        """The modules whose output is never a share, and whose gradients are therefore equal on all tensor ranks.
+        """The modules whose output is never a shard, and whose gradients are therefore equal on all tensor ranks.
 
-        `with_last` adds the row projections that make the shares.
+        `with_last` adds the row projections that reduce-scatter.
         """
         found = {part for stack in spec.vision_stacks for block in stack for part in block.module.modules()}
         for module in self.enclosed(spec):
@@ -55,27 +70,32 @@ class SequenceParallel:
         edges = self.edges.get(module)
         return edges is not None and edges.can_scatter and edges.region.kind in self.ending_in_rows
 
-    def _joined(
+    def _on_gathered_tokens(
         self, is_on: Callable[[], bool], edges: Edges | None, scatters: bool, forward: Callable[..., Any],
         /, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
+        """Wrap an enclosed module's forward: all-gather its input, and return this rank's shard of its output."""
         if not is_on():
             return forward(*args, **kwargs)
+        # The hidden states, `[..., tokens, width]`, are the first argument, or else the first keyword of that shape.
         name = None if args else next(name for name, x in kwargs.items() if isinstance(x, Tensor) and x.ndim > 2)
-        share = args[0] if name is None else kwargs[name]
-        whole = self.rows.join(share, -2)
-        args, kwargs = ((whole, *args[1:]), kwargs) if name is None else (args, kwargs | {name: whole})
+        shard = args[0] if name is None else kwargs[name]
+        whole = self.rows.join(shard, -2)
+        if name is None:
+            args = (whole, *args[1:])
+        else:
+            kwargs = kwargs | {name: whole}
         if edges is None:
             out = forward(*args, **kwargs)
         else:
-            out = edges.from_shares(self.rows, share, whole, scatters, forward, *args, **kwargs)
+            out = edges.on_gathered_tokens(self.rows, shard, whole, scatters, forward, *args, **kwargs)
         if scatters:
             return out
         return (self.rows.share(out[0], -2), *out[1:]) if isinstance(out, tuple) else self.rows.share(out, -2)
 
 
 def obstacle(spec: ModelSpec, regions: Iterable[nn.Module]) -> str | None:
-    """Why the model's structure does not allow shares, if it does not."""
+    """Why the model's structure does not allow sequence parallelism, if it does not."""
     regions = set(regions)
     if not spec.stacks or not spec.backbones:
         return "it has no stack of layers"
@@ -90,7 +110,10 @@ def obstacle(spec: ModelSpec, regions: Iterable[nn.Module]) -> str | None:
 
 
 def average_gradients(owners: Iterable[nn.Module], mesh: Mesh) -> None:
-    """Over the tensor ranks, after FSDP has averaged them over the others. What is already equal stays as it is."""
+    """Hook these modules' replicated parameters, to average their gradients over the tensor ranks.
+
+    That happens after FSDP has averaged them over the others. What is already equal stays as it is.
+    """
 
     def average(parameter: Any) -> None:
         gradient = local_part(parameter.grad)

@@ -69,6 +69,9 @@ def short_calls(call: Call) -> Iterator[Iterator[Call | None]]:
 
 
 def _cuts(call: Call, tokens: Sizes) -> Iterator[Call | None]:
+    """The call cut in its tokens and rows, in its tokens only, and in its rows only; each with and without square
+    masks.
+    """
     leading = call.hidden.shape[:-1]
     if not tokens and leading:  # without a layout, the tokens are taken to lie along the longest axis
         tokens = {max(leading): min(max(leading), SHORT)}
@@ -83,7 +86,10 @@ def _cuts(call: Call, tokens: Sizes) -> Iterator[Call | None]:
 
 
 def _new_shape(x: Tensor, sizes: Sizes, is_square: bool) -> list[int]:
-    """Unless `is_square`, only the first axis of each size changes: a later one is a width that is equal by chance."""
+    """The shape of `x` after the cut.
+
+    Unless `is_square`, only the first axis of each size changes: a later one is a width that is equal by chance.
+    """
     shape = list(x.shape)
     for old, new in sizes.items():
         axes = [axis for axis, size in enumerate(x.shape) if size == old]
@@ -114,7 +120,7 @@ def _cut(hidden: Tensor, sizes: Sizes, is_square: bool, x: Tensor) -> Tensor:
 
 
 def _layouts(call: Call) -> list[Layout]:
-    """Those that the module's arguments and attributes lead to."""
+    """The layouts that the module's arguments and attributes lead to, within `_DEPTH` references."""
     seen: dict[int, object] = {}
     found = [
         *tree_leaves((call.args, call.kwargs)),
@@ -128,8 +134,11 @@ def _layouts(call: Call) -> list[Layout]:
 
 
 def _references(x: Any) -> Iterable[object]:
+    """The objects that `x` holds, where a layout might be among them."""
     if isinstance(x, list | tuple | dict):
-        return () if len(x) > _LARGEST else x.values() if isinstance(x, dict) else x
+        if len(x) > _LARGEST:
+            return ()
+        return x.values() if isinstance(x, dict) else x
     if isinstance(x, partial):
         return x.func, *x.args, *x.keywords.values()
     if isinstance(x, MethodType):

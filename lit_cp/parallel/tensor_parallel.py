@@ -1,4 +1,11 @@
-"""Tensor parallelism from a `tp_plan`: projections in by columns, out by rows, then one sum over the ranks."""
+"""Tensor parallelism from a `tp_plan`, as in Megatron: column-parallel projections in, row-parallel out, one
+all-reduce.
+
+Weights are DTensors, so that FSDP and checkpoints know how they are sharded. Activations stay plain tensors, which
+compile for any length and which a model's own code can reshape. The collectives at a region's edges are therefore
+explicit (`distributed/tensor_collectives.py`). Outside a region, every tensor rank must hold the same values, unless
+sequence parallelism shards the tokens there.
+"""
 
 import re
 from collections import defaultdict
@@ -30,8 +37,8 @@ class Linear(NamedTuple):
     """How a projection is sharded."""
 
     by_rows: bool
-    move_in: Move | None
-    move_out: Move | None
+    move_in: Move | None  # the collective on its input, if that comes from outside the region
+    move_out: Move | None  # and on its output, if that leaves the region
     in_torch: Callable[[], ParallelStyle]  # for a subclass, whose own code must see its whole weight as a DTensor
 
 
@@ -63,10 +70,14 @@ class Region:
         return f"{re.sub(r'(?<=[.])[0-9]+', '*', self.name)} ({', '.join(self.styles)})"
 
     def child(self, name: str) -> Any:
+        """The submodule that `styles` has under this name."""
         return self.module.get_submodule(name)
 
     def fused_widths(self, name: str) -> tuple[int, ...] | None:
-        """A `packed_colwise` projection has equal parts, each as wide as the row projection that follows it."""
+        """The widths of a fused projection's parts, or None if it is not fused.
+
+        A `packed_colwise` projection has equal parts, each as wide as the row projection that follows it.
+        """
         style = self.styles[name]
         if style != FUSED:
             return style if isinstance(style, tuple) else None
@@ -100,11 +111,13 @@ def declared_regions(module: nn.Module) -> list[Region]:
 
 
 def regions_of(owner: nn.Module, plan: dict[str, Style], prefix: str = "") -> list[Region]:
+    """Match `plan`'s patterns with the submodules of `owner`. Those that have one parent form a region."""
     patterns = {re.compile(re.escape(pattern).replace(r"\*", r"[^.]+")): style for pattern, style in plan.items()}
     styles: dict[str, dict[str, Style]] = defaultdict(dict)
     names = [name for name, _ in owner.named_modules()]
     for pattern, style in patterns.items():
-        for parent, _, child in (name.rpartition(".") for name in names if pattern.fullmatch(name)):
+        for name in filter(pattern.fullmatch, names):
+            parent, _, child = name.rpartition(".")
             styles[parent][child] = style
     return [Region(f"{prefix}.{name}".strip("."), owner.get_submodule(name), own) for name, own in styles.items()]
 
@@ -131,12 +144,16 @@ def obstacle(region: Region, ranks: int) -> str | None:
 
 
 def local_columns(widths: tuple[int, ...], rank: int, ranks: int) -> list[slice]:
-    """A rank's share of each part of a projection."""
+    """The output columns that a rank computes: one slice of each part of a fused projection."""
     starts = accumulate(widths, initial=0)
     return [slice(at + rank * width // ranks, at + (rank + 1) * width // ranks) for at, width in zip(starts, widths)]
 
 
 def shard_region(region: Region, mesh: DeviceMesh, context: ContextParallelGroup | None = None) -> "Edges":
+    """Shard the region's weights over `mesh`, and add its collectives. Every tensor rank must call it.
+
+    While the region runs, `context` is told which heads this rank has.
+    """
     group = mesh.get_group()
     edges = Edges(region, group, context)
     for name, style in region.styles.items():
@@ -160,20 +177,27 @@ def shard_region(region: Region, mesh: DeviceMesh, context: ContextParallelGroup
 
 
 class Edges:
-    """How tensors enter and leave one region. One enters once for all column projections, so backward sends one sum."""
+    """The collectives by which tensors enter and leave one region.
+
+    An input enters once for all the column projections that read it, such as q, k and v, so backward sends one
+    all-reduce.
+    """
 
     def __init__(self, region: Region, group: dist.ProcessGroup, context: ContextParallelGroup | None) -> None:
-        self.region, self._group, self._context = region, group, context
+        self.region = region
+        self._group = group
+        self._context = context
         rows = [region.child(name) for name, style in region.styles.items() if str(style).startswith("rowwise")]
         self.row_projection: Any = rows[0] if len(rows) == 1 else None
         self.can_scatter = len(rows) == 1 and all(map(_is_plain, _linears(rows[0], by_rows=True)))
         self._heads_width = getattr(self.row_projection, "in_features", 0) // group.size()
         self._base = getattr(self.row_projection, "base_layer", self.row_projection)
         # These are kept no longer than the region's forward.
-        self._seen: list[tuple[Tensor, int, Tensor]] | None = None
-        self._scatter: SequenceGroup | None = None
+        self._seen: list[tuple[Tensor, int, Tensor]] | None = None  # each input, its version, and what it entered as
+        self._scatter: SequenceGroup | None = None  # if set, a reduce-scatter over it replaces the all-reduce
 
     def during(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap the region's forward, for the length of which inputs that have entered are remembered."""
         if torch.compiler.is_compiling() and not self.region.input_is_constant:  # it could not see a change in place
             return forward(*args, **kwargs)
         self._seen = self._seen or []
@@ -186,12 +210,15 @@ class Edges:
             if self._context is not None:
                 self._context.own_heads = 0, 0
 
-    def from_shares(
-        self, rows: SequenceGroup, share: Tensor, whole: Tensor, scatters: bool, forward: Callable[..., Any],
+    def on_gathered_tokens(
+        self, rows: SequenceGroup, shard: Tensor, whole: Tensor, scatters: bool, forward: Callable[..., Any],
         /, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        """The region's forward on `whole`, which was joined from each rank's `share`."""
-        self._seen = [(whole, _changes(whole), rows.rejoin(share, whole, -2))]
+        """Under sequence parallelism: the region's forward on `whole`, the all-gather of each rank's `shard`.
+
+        The column projections' gradient then reaches `shard` by one reduce-scatter.
+        """
+        self._seen = [(whole, _changes(whole), rows.rejoin(shard, whole, -2))]
         self._scatter = rows if scatters else None
         try:
             return forward(*args, **kwargs)
@@ -199,6 +226,7 @@ class Edges:
             self._seen = self._scatter = None
 
     def enter(self, move: Move, x: Tensor) -> Tensor:
+        """`x` as a projection inside the region takes it. One that has entered before, unchanged, is reused."""
         if self._seen is None or move != "keep" or not (x.requires_grad and torch.is_grad_enabled()):
             return cross(move, x, self._group)
         for earlier, changes, entered in self._seen:
@@ -208,8 +236,10 @@ class Edges:
         return self._seen[-1][2]
 
     def leave(self, move: Move, x: Tensor, linear: nn.Module) -> Tensor:
+        """The output of `linear` as it leaves the region: all-reduced, all-gathered or reduce-scattered."""
         if self._scatter is None or move != "sum":
             return cross(move, x, self._group)
+        # When backward recomputes a tile of the region, nothing reads the values of its output.
         if linear is self._base and not torch.compiler.is_compiling() and UNREAD.get() is self.region.module:
             return self._scatter.share(x, -2)  # it has the same backward, and sends nothing now
         return self._scatter.share_of_sum(x, -2)
@@ -220,16 +250,21 @@ def _changes(x: Tensor) -> int:
 
 
 def _is_plain(linear: nn.Module) -> bool:
+    """Whether it is an `nn.Linear` with no code of its own, so that its forward can be replaced."""
     return type(linear) is nn.Linear and "forward" not in vars(linear)
 
 
 def _distribute(linear: nn.Module, mesh: DeviceMesh, by_rows: bool) -> None:
+    """Make the weights DTensors. The bias of a row projection is replicated, and added after the all-reduce."""
     for name, value in list(linear.named_parameters()):
-        placement = Shard(0) if not by_rows else Shard(1) if name == "weight" else Replicate()
+        placement: Shard | Replicate = Shard(0)
+        if by_rows:
+            placement = Shard(1) if name == "weight" else Replicate()
         setattr(linear, name, nn.Parameter(distribute_tensor(value.detach(), mesh, [placement]), value.requires_grad))
 
 
 def _shard_linear(linear: Any, style: Linear, edges: Edges, mesh: DeviceMesh) -> None:
+    """Shard one projection, and replace its forward by one on the local weight."""
     if not _is_plain(linear):
         parallelize_module(linear, mesh, style.in_torch())
         return
@@ -262,6 +297,7 @@ def _linears(module: Any, by_rows: bool) -> list[nn.Linear]:
 def _with_summed_parameters(
     module: Any, group: dist.ProcessGroup, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `forward` so that the gradients of the module's own parameters are all-reduced."""
     table, _ = tensor_tables(module)
     parameters = {name: value for name, value in table.items() if value is not None}
     table.update({name: cross("keep", value, group) for name, value in parameters.items()})
@@ -272,12 +308,17 @@ def _with_summed_parameters(
 
 
 def _with_summed_tail(width: int, group: dist.ProcessGroup, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Run `forward` so that the gradient of its last `width` columns, MLA's rotary key, is all-reduced."""
     out = forward(x)
     return torch.cat([out[..., :-width], cross("keep", out[..., -width:], group)], -1)
 
 
 def _shard_fused(linear: nn.Linear, widths: tuple[int, ...], edges: Edges, mesh: DeviceMesh) -> None:
-    """Stored in its own row order, so that checkpoints need no conversion. A forward fetches only the rows it lacks."""
+    """Shard a fused projection, such as QKV, so that each rank computes its slice of every part.
+
+    The weight is stored in its own row order, so that checkpoints need no conversion. A rank's stored rows are then not
+    those that it computes with, and each forward fetches the ones that it lacks by an all-to-all.
+    """
     _distribute(linear, mesh, by_rows=False)
     rank, ranks, group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
     held = sum(widths) // ranks

@@ -1,4 +1,9 @@
-"""Run a layer's norms and MLPs in tiles, and keep no norm's output for backward: its input is there anyway."""
+"""Run a layer's norms and MLPs in tiles, and keep no norm's output for backward: its input is there anyway.
+
+A norm's output is tagged with how it was made. An MLP that gets a tagged tensor runs the norm again inside each of its
+own tiles. A mixer that gets one saves the norm's input in its place, and normalises that again in backward. A tag
+counts only while neither tensor has been changed in place.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,11 +26,11 @@ class _Source(NamedTuple):
     norm: nn.Module
     normalise: Callable[[Tensor], Tensor]
     x: Tensor
-    versions: int
+    versions: int  # the sum of the input's and the output's, which rises if either is changed in place
 
 
 def tiling_wrappers(block: Block, size: int) -> Wrappers:
-    """Mixtures of experts stay whole: their routers are recorded."""
+    """The wrappers that tile a block, `size` tokens at a time. Experts stay whole: their routers are recorded."""
     return {
         **{norm: partial(_if_long, _tagged_norm, norm, size) for norm in block.norms},
         **{mlp: partial(_if_long, _mlp_with_its_norm, mlp, size) for mlp in block.mlps},
@@ -34,13 +39,14 @@ def tiling_wrappers(block: Block, size: int) -> Wrappers:
 
 
 def tiling_wrapper(norm: nn.Module, size: int) -> Callable[..., Tensor]:
-    """For a norm outside the layers."""
+    """The wrapper that tiles a norm outside the layers."""
     return partial(_if_long, _in_tiles, norm, size)
 
 
 def _if_long(
     in_tiles: Callable[..., Tensor], module: nn.Module, size: int, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Tensor:
+    """Use `in_tiles` if the only argument is `[batch, tokens, width]` with more tokens than a tile."""
     is_long = len(args) == 1 and not kwargs and args[0].ndim == 3 and args[0].shape[1] > size
     return in_tiles(module, size, forward, args[0]) if is_long else forward(*args, **kwargs)
 
@@ -51,6 +57,7 @@ def _in_tiles(module: nn.Module, size: int, forward: Callable[..., Tensor], x: T
 
 @torch.compiler.disable
 def _tagged_norm(norm: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Run a norm in tiles, and tag its output, unless dropout would make a second run differ."""
     out = _in_tiles(norm, size, forward, x)
     if out.requires_grad and not any(isinstance(part, nn.Dropout) for part in norm.modules()):
         out.__dict__["lit_cp_source"] = _Source(norm, forward, x, version(x) + version(out))
@@ -66,6 +73,7 @@ def _source_of(x: object) -> _Source | None:
 
 @torch.compiler.disable
 def _mlp_with_its_norm(mlp: nn.Module, size: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Run an MLP in tiles. If `x` is a norm's output, the tiles start from the norm's input."""
     if (source := _source_of(x)) is None:
         return _in_tiles(mlp, size, forward, x)
     normalise, parameters = source.normalise, [*source.norm.parameters(), *mlp.parameters()]

@@ -1,4 +1,9 @@
-"""Run a token-wise function a tile at a time, in both passes, so that its intermediates never exist in full."""
+"""Run a token-wise function a tile at a time, in both passes, so that its intermediates never exist in full.
+
+Forward runs each tile and keeps only the input. Backward runs each tile again, with the same random numbers and
+autocast state, and differentiates it at once. Parameter gradients are summed over the tiles in at least fp32, and
+handed to autograd once, so FSDP's hooks see one gradient for each parameter.
+"""
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -21,7 +26,9 @@ UNREAD: ContextVar[nn.Module | None] = ContextVar("lit_cp_unread", default=None)
 
 
 def tiles(tokens: int, size: int) -> list[slice]:
-    """At least one, so that a rank with no tokens still gives every parameter a gradient."""
+    """Slices of `size` tokens. There is at least one, so that a rank with no tokens still gives each parameter a
+    gradient.
+    """
     return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
 
 
@@ -66,12 +73,17 @@ class _Stash(torch.autograd.Function):
 
 
 class _Tiled(torch.autograd.Function):
+    """`fn` over the tiles of `x`. The parameters are inputs only so that autograd takes their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, fn: TileFn, last: object, size: int, stash: list[Any], x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        ctx.fn, ctx.last, ctx.size, ctx.stash, ctx.parameters = fn, last, size, stash[0], parameters
-        ctx.rng, ctx.autocast = rng.get_state(x.device), current_autocast(x.device.type)
+        ctx.fn, ctx.last, ctx.size = fn, last, size
+        ctx.stash = stash[0]  # the context of `_Stash`, which has saved `x`
+        ctx.parameters = parameters
+        ctx.rng = rng.get_state(x.device)
+        ctx.autocast = current_autocast(x.device.type)
         return joined(fn, x, size, ctx.autocast)
 
     @staticmethod
@@ -108,7 +120,7 @@ def joined(fn: TileFn, x: Tensor, size: int, autocast: Callable[[], torch.autoca
 
 
 def _piece(x: Tensor, tile: slice) -> Tensor:
-    """With the strides of a tensor of its own."""
+    """One tile of `x` as a leaf, with the strides of a tensor of its own."""
     part = x[:, tile]
     return part.flatten().view(part.shape).detach().requires_grad_()
 

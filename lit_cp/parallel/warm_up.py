@@ -29,7 +29,8 @@ def warm_up(graph: Callable[..., Any], inputs: Sequence[Any], written: Sequence[
         outputs = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad]
         if not (outputs and leaves):
             return
-        edges, device = [get_gradient_edge(x) for x in outputs], outputs[0].device
+        edges = [get_gradient_edge(x) for x in outputs]
+        device = outputs[0].device
         gradients = [x.new_zeros(()).expand_as(x) for x in outputs]
         del outputs  # training has freed them by the time of their backward
         with torch.autocast(device.type, enabled=False):

@@ -1,8 +1,9 @@
 """First values for weights that have no files, without the whole model on any rank.
 
-A dry run on the meta device shows which tensors each module's initialiser touches. Those that share an initialiser form
-a lot. The lots are dealt out, and each rank makes its own whole, from the lot's own seed, and sends them round. So the
-work is done once, and the weights do not depend on the number of ranks.
+A dry run on the meta device shows which tensors each module's initialiser touches. Tensors that have an initialiser in
+common form a group. The ranks take the groups in turn: each makes its own whole, from the group's own seed, and
+broadcasts it, and all keep their shards. So the work is done once, and the weights do not depend on the number of
+ranks.
 """
 
 import warnings
@@ -22,9 +23,11 @@ Initialiser = tuple[nn.Module, Callable[[], object]]  # a module, and the call t
 
 
 @dataclass(frozen=True, eq=False)
-class _Lot:
-    names: list[str]
-    calls: list[int]
+class _InitGroup:
+    """Tensors that must be initialised together."""
+
+    names: list[str]  # the first name of each
+    calls: list[int]  # the indices of their initialisers, in order
 
 
 class FreshWeights:
@@ -36,27 +39,28 @@ class FreshWeights:
     def __init__(
         self, module: nn.Module, names: Collection[str], initialisers: Callable[[nn.Module], Iterable[Initialiser]]
     ) -> None:
-        self._module, self._blank = module, shadow(module, blank)
+        self._module = module
+        self._blank = shadow(module, blank)  # an unsharded copy on the meta device, which the initialisers act on
         self._initialisers = list(initialisers(self._blank))
         self._tensors = tensors_of(self._blank)
         self._given = {name: whole(x) for name, x in tensors_of(module).items() if name in names and not x.is_meta}
-        self._aliases: dict[Tensor, list[str]] = {}
+        self._aliases: dict[Tensor, list[str]] = {}  # a tied tensor has several names
         for name, x in self._tensors.items():
             if name in names:
                 self._aliases.setdefault(x, []).append(name)
-        self._lots = self._find_lots()
+        self._groups = self._find_groups()
         _copy_plain_tensors(self._blank, module)
 
     def fill(self, mesh: Mesh) -> None:
-        """Every rank of the job must call it."""
+        """Make the values, and write this rank's shards of them. Every rank of the job must call it."""
         seed = gather_objects(_new_seed(), mesh.world)[0]
         targets, ranks = tensors_of(self._module), mesh.world.size()
-        for first in range(0, len(self._lots), ranks):
+        for first in range(0, len(self._groups), ranks):
             mine = first + dist.get_rank()
             with failing_together(mesh.world, "initialising weights"):
-                made = self._make(self._lots[mine], seed + mine) if mine < len(self._lots) else {}
-            for maker, lot in enumerate(self._lots[first : first + ranks]):
-                for name in lot.names:
+                made = self._make(self._groups[mine], seed + mine) if mine < len(self._groups) else {}
+            for maker, group in enumerate(self._groups[first : first + ranks]):
+                for name in group.names:
                     value = torch.empty_like(self._tensors[name], device=mesh.device).contiguous()
                     if name in made:
                         value.copy_(made.pop(name))
@@ -66,35 +70,40 @@ class FreshWeights:
     def fill_alone(self) -> None:
         """The same values, in a process that has no other ranks."""
         seed, targets = _new_seed(), tensors_of(self._module)
-        for index, lot in enumerate(self._lots):
-            for name, value in self._make(lot, seed + index).items():
+        for index, group in enumerate(self._groups):
+            for name, value in self._make(group, seed + index).items():
                 self._write(name, value, targets)
 
     def _write(self, name: str, value: Tensor, targets: Mapping[str, Tensor]) -> None:
         for target in {targets[alias] for alias in self._aliases[self._tensors[name]]}:
             fill(target, value.__getitem__)
 
-    def _find_lots(self) -> list[_Lot]:
-        lots = {names[0]: _Lot(names[:1], []) for names in self._aliases.values()}
+    def _find_groups(self) -> list[_InitGroup]:
+        """Start with a group for each tensor, and merge the groups that one initialiser touches."""
+        groups = {names[0]: _InitGroup(names[:1], []) for names in self._aliases.values()}
         for index, (part, call) in enumerate(self._initialisers):
-            joined = dict.fromkeys(lots[self._aliases[x][0]] for x in _touched(part, call) if x in self._aliases)
-            calls = sorted([index, *(earlier for lot in joined for earlier in lot.calls)])
-            lot = _Lot([name for lot in joined for name in lot.names], calls)
-            lots.update(dict.fromkeys(lot.names, lot))
-        return list(dict.fromkeys(lots.values()))
+            joined = dict.fromkeys(groups[self._aliases[x][0]] for x in _touched(part, call) if x in self._aliases)
+            calls = sorted([index, *(earlier for group in joined for earlier in group.calls)])
+            group = _InitGroup([name for group in joined for name in group.names], calls)
+            groups.update(dict.fromkeys(group.names, group))
+        return list(dict.fromkeys(groups.values()))
 
     @torch.no_grad()
-    def _make(self, lot: _Lot, seed: int) -> dict[str, Tensor]:
-        for name in lot.names:
+    def _make(self, group: _InitGroup, seed: int) -> dict[str, Tensor]:
+        """Give the group's tensors storage on the host, run its initialisers, and take the values back out.
+
+        They start as NaN, which shows any that no initialiser sets.
+        """
+        for name in group.names:
             like = self._tensors[name]
             start = self._given[name].clone() if name in self._given else unset(like)
             set_tensor(self._blank, name, nn.Parameter(start, False) if isinstance(like, nn.Parameter) else start)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            for index in lot.calls:
+            for index in group.calls:
                 self._initialisers[index][1]()
         made = {}
-        for name in lot.names:
+        for name in group.names:
             made[name] = value = set_tensor(self._blank, name, self._tensors[name]).detach()
             if value.is_meta or value.isnan().any():
                 fault = f"{name} is on the meta device, and no reset_parameters() or _init_weights() gives it values"
@@ -126,7 +135,10 @@ def _touched(part: nn.Module, call: Callable[[], object]) -> list[Tensor]:
 
 
 class _Recording(TorchFunctionMode):
-    """It also sees `is_meta` being asked, after which `trunc_normal_` and its like do nothing."""
+    """Lists the tensors that torch's functions are given.
+
+    It also sees `is_meta` being asked, after which `trunc_normal_` and its like do nothing.
+    """
 
     def __init__(self, used: list[Tensor]) -> None:
         super().__init__()
@@ -145,6 +157,6 @@ class _Recording(TorchFunctionMode):
 
 
 def _copy_plain_tensors(source: nn.Module, target: nn.Module) -> None:
-    """An initialiser may also compute a table that is neither a parameter nor a buffer."""
+    """Copy over the tables that an initialiser has computed, and that are neither parameters nor buffers."""
     for made, part in zip(source.modules(), target.modules()):
         vars(part).update({name: x for name, x in vars(made).items() if isinstance(x, Tensor) and not x.is_meta})

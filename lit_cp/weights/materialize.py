@@ -1,4 +1,10 @@
-"""Give a module's weights their first values and their dtype, alike on every rank."""
+"""Give a module's weights their first values and their dtype, alike on every rank.
+
+A model that is built on the meta device gets its values in two steps. Before sharding, `initialise_meta_modules`
+decides where each tensor comes from: a checkpoint's files, an initialiser, or, for some adapters, the base weights.
+After it, `fill_shards` allocates the shards and fills them. Files can fail on one rank alone, so such work is done
+under `failing_together`, which raises the error on all.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -34,9 +40,9 @@ BETWEEN_CHECKS = 2**28  # values of the whole model that are read before the ran
 class Unfilled:
     """What is still on the meta device, by where its values will come from."""
 
-    read: dict["PreTrainedModel", "Reading"] = field(default_factory=dict)
-    fresh: list[FreshWeights] = field(default_factory=list)
-    derived: list["Derived"] = field(default_factory=list)
+    read: dict["PreTrainedModel", "Reading"] = field(default_factory=dict)  # from files
+    fresh: list[FreshWeights] = field(default_factory=list)  # from initialisers
+    derived: list["Derived"] = field(default_factory=list)  # from the base weights, and so filled last
     notes: list[str] = field(default_factory=list)  # what the user must be told
 
 
@@ -85,6 +91,7 @@ def fill_whole(module: nn.Module) -> None:
 
 
 def _plan(module: nn.Module) -> Unfilled:
+    """Find a source for every meta tensor: adapters first, then Hugging Face models, then the user's own modules."""
     unfilled = Unfilled()
     for _, adapted in outermost(module, lambda part: "peft_config" in vars(part)):
         from lit_cp.weights.hf.peft_weights import start_adapters
@@ -101,6 +108,7 @@ def _plan(module: nn.Module) -> Unfilled:
 
 
 def _plan_model(model: "PreTrainedModel", planned: set[Tensor], unfilled: Unfilled) -> None:
+    """Add one Hugging Face model to `unfilled`: read from files if its config names any, and otherwise fresh."""
     from lit_cp.weights.hf import loading
 
     unsaved = _on_meta(model, planned) - model.state_dict().keys()
@@ -125,11 +133,12 @@ def _plan_model(model: "PreTrainedModel", planned: set[Tensor], unfilled: Unfill
 
 
 def _on_meta(module: nn.Module, planned: set[Tensor]) -> set[str]:
+    """The names of the meta tensors that have no source yet."""
     return {name for name, x in tensors_of(module).items() if x.is_meta and x not in planned}
 
 
 def _resets(module: nn.Module, prefix: str, names: set[str]) -> Iterator[Initialiser]:
-    """Children first, as when they were built."""
+    """The `reset_parameters` of each module that owns one of `names`. Children come first, as when they were built."""
     for name, child in module.named_children():
         if not is_hf_model(child):
             yield from _resets(child, f"{prefix}{name}.", names)
@@ -145,9 +154,11 @@ def _resets(module: nn.Module, prefix: str, names: set[str]) -> Iterator[Initial
 
 
 def _read_shards(model: "PreTrainedModel", reading: "Reading", mesh: Mesh) -> None:
+    """Read this rank's shards from the files, in batches, after each of which the ranks report any failure."""
     facts = {"the operation": "reading weights", "the commit": reading.commit, "the keys": tuple(reading.sources)}
     agree(mesh.world, facts, "Give every node the same files, or the same revision.")
-    tensors, size = tensors_of(model), 0
+    tensors = tensors_of(model)
+    size = 0
     batches: dict[int, list[str]] = {}
     for name in reading.sources:
         batches.setdefault(size // BETWEEN_CHECKS, []).append(name)
@@ -164,7 +175,7 @@ def _say(notes: list[str]) -> None:
 
 
 def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
-    """Tied parameters stay tied, and FSDP learns of its shards' new storage."""
+    """Give every meta tensor empty storage. Tied parameters stay tied, and FSDP learns of the new storage."""
     for parameter in module.parameters():
         if parameter.is_meta and not isinstance(parameter, DTensor):
             allocate(parameter, device)

@@ -18,7 +18,10 @@ _WRITING = "_lit_cp_writing"
 
 
 def allow_saving(parts: Iterable[nn.Module], announce: Callable[[str], None]) -> None:
-    """For each part that has the method: transformers' models, peft's, and those with the hub's mixin."""
+    """Wrap `save_pretrained` on each part that has it: transformers' models, peft's, and the hub's mixin.
+
+    Unwrapped, it would be handed DTensors, and every rank would write the same files.
+    """
     for part in parts:
         if hasattr(type(part), "save_pretrained"):
             save: Any = part.save_pretrained
@@ -33,6 +36,7 @@ def _save(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Gather the weights and call `save` on rank 0, unless the caller has passed a state dict that is already whole."""
     call = inspect.signature(save).bind(*args, **kwargs)
     named = call.arguments if "state_dict" in call.signature.parameters else call.arguments.get("kwargs", {})
     given = named.get("state_dict")
@@ -75,7 +79,10 @@ def _giving(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
 
 
 def _is_written(model: Any, name: str, value: object) -> bool:
-    """With adapters, the base model's frozen matrices are not, but for its embeddings."""
+    """Whether `save_pretrained` may write this entry, so that it must be gathered.
+
+    With adapters, the base model's frozen matrices are not, but for its embeddings.
+    """
     if not isinstance(value, Tensor):
         return False
     adapters = getattr(model, "peft_config", None)

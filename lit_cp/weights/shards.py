@@ -25,7 +25,8 @@ def fill(x: Tensor, read: Read) -> None:
         return
     if local.numel() == 0:
         return
-    rows, *others = held = [_held(x, dim) for dim in range(x.ndim)]
+    held = [_held(x, dim) for dim in range(x.ndim)]
+    rows, *others = held
     assert tuple(map(len, held)) == local.shape, "the shard's shape does not follow from its placements"
     done = 0
     for run in _runs(rows, max(PIECE // math.prod(x.shape[1:]), 1)):
@@ -38,7 +39,7 @@ def fill(x: Tensor, read: Read) -> None:
 
 
 def whole(x: Tensor) -> Tensor:
-    """On the host. Every rank that holds a shard must call it."""
+    """All-gather `x` into host memory. Every rank that holds a shard must call it."""
     if isinstance(x, DTensor):
         x = x.detach().to(x.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     return x.detach().cpu()
@@ -50,7 +51,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def set_tensor(module: nn.Module, name: str, value: Tensor) -> Tensor:
-    """Returns the parameter or buffer that was there."""
+    """Replace the parameter or buffer at a dotted name, and return the one that was there."""
     path, _, leaf = name.rpartition(".")
     owner = module.get_submodule(path)
     old = getattr(owner, leaf)
@@ -81,25 +82,29 @@ def shadow(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
 
 
 def blank(x: Tensor) -> Tensor:
-    """Of the whole shape and on the meta device, so it ignores what is written to it."""
+    """A meta tensor of the whole shape of `x`, which ignores what is written to it."""
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def unset(x: Tensor) -> Tensor:
-    """Of the whole shape and on the host. What is never written stays NaN, or 0 in integers."""
+    """A host tensor of the whole shape of `x`. What is never written stays NaN, or 0 in integers."""
     return torch.full(x.shape, torch.nan if x.is_floating_point() else 0, dtype=x.dtype, device="cpu")
 
 
 def _held(x: Tensor, dim: int) -> Tensor:
-    """The indices along `dim` that this rank holds, in its order: what becomes of a ruler that is sharded alike."""
-    ruler = torch.arange(x.shape[dim], device="cpu")
-    if not isinstance(x, DTensor) or x.to_local().shape[dim] == len(ruler):
-        return ruler
+    """The indices along `dim` that this rank holds, in its order.
+
+    They are found by sharding an `arange` in the same way, which is right for any placement, strided ones included.
+    """
+    indices = torch.arange(x.shape[dim], device="cpu")
+    if not isinstance(x, DTensor) or x.to_local().shape[dim] == len(indices):
+        return indices
     placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in x.placements]
-    ruler = ruler.view([-1 if other == dim else 1 for other in range(x.ndim)])
-    return distribute_tensor(ruler, x.device_mesh, placements, src_data_rank=None).to_local().flatten().cpu()
+    indices = indices.view([-1 if other == dim else 1 for other in range(x.ndim)])
+    return distribute_tensor(indices, x.device_mesh, placements, src_data_rank=None).to_local().flatten().cpu()
 
 
 def _runs(indices: Tensor, longest: int) -> Iterator[slice]:
+    """Slices that cover `indices` in order. Each is of consecutive ones, and at most `longest`."""
     for run in indices.tensor_split((indices.diff() != 1).nonzero().flatten() + 1):
         yield from (slice(int(piece[0]), int(piece[-1]) + 1) for piece in run.split(longest))

@@ -1,4 +1,4 @@
-"""With experts dealt out to ranks, weights after SGD steps equal one process's."""
+"""Under expert parallelism, weights after SGD steps equal one process's."""
 
 from functools import partial
 from itertools import product
@@ -147,8 +147,8 @@ def adapted():
     return with_lora(tiny("qwen3_moe", **MIXTURES["qwen3_moe"]), **lora)
 
 
-def test_lora_on_the_experts_whether_or_not_tensor_ranks_share_the_tokens():
-    strategies = [sizes(1, 1, 2, 2) | {"sequence_parallel": shares} for shares in (True, False)]
+def test_lora_on_the_experts_with_and_without_sequence_parallelism():
+    strategies = [sizes(1, 1, 2, 2) | {"sequence_parallel": on} for on in (True, False)]
     assert_like_one_process(2, partial(Module, adapted), strategies)
 
 

@@ -112,7 +112,7 @@ def resident(field):
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def share_of_the_model_in_memory(build):
+def fraction_of_the_model_in_memory(build):
     set_up(partial(empty, "llama"))  # whatever is loaded at first use
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
@@ -128,6 +128,8 @@ def test_a_large_model_is_never_whole_on_a_rank(tmp_path, saved):
     if saved:
         tiny(**sizes).save_pretrained(tmp_path)
     ranks.stop()  # so that no memory is left over from other tests, to be used again unseen
-    shares = ranks.run(3, share_of_the_model_in_memory, partial(named, tmp_path if saved else None, overrides=sizes))
-    print(shares)
-    assert max(shares) < 0.7
+    fractions = ranks.run(
+        3, fraction_of_the_model_in_memory, partial(named, tmp_path if saved else None, overrides=sizes)
+    )
+    print(fractions)
+    assert max(fractions) < 0.7

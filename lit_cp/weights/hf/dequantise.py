@@ -20,7 +20,7 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # what the low three bits of an
 
 
 def quantisation(config: PreTrainedConfig, name: str) -> Mapping[str, object]:
-    """The config's settings for it, which are empty if the weights are plain. Refuses a method that is not read."""
+    """The config's quantisation settings, which are empty for plain weights. Refuses a method that is not read."""
     given = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     settings = dict(next(filter(None, given), {}))
     method = settings.get("quant_method")
@@ -67,6 +67,7 @@ def is_coded(x: Stored, settings: Mapping[str, object]) -> bool:
 
 
 def _scale_of(key: str, stored: Mapping[str, Stored], declared: bool) -> str | None:
+    """The key of the scales that belong to `key`, if it has any. `declared` says that the config names FP8."""
     dtype = stored[key].dtype
     if len(stored[key].shape) < 2 or dtype == torch.uint8:
         return None
@@ -79,7 +80,7 @@ def _scale_of(key: str, stored: Mapping[str, Stored], declared: bool) -> str | N
 
 
 def _fp8(key: str, codes: Stored, scales: Stored, block: Sequence[int]) -> Stored:
-    """One scale for each block. DeepSeek-V4 packs two FP4 codes into a byte under the same method."""
+    """FP8 codes with one scale for each block. DeepSeek-V4 packs two FP4 codes into a byte under the same method."""
     packed = codes.dtype in (torch.int8, torch.float4_e2m1fn_x2)
     shape = (*codes.shape[:-1], codes.shape[-1] * (2 if packed else 1))
     grid = scales.shape + (1,) * (len(shape) - len(scales.shape))
@@ -125,5 +126,5 @@ def _unpack_fp4(packed: Tensor) -> Tensor:
 
 
 def _factors(scales: Tensor) -> Tensor:
-    """A scale that is stored as a byte is an exponent."""
+    """The scales as fp32 factors. One that is stored as a byte is an exponent."""
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

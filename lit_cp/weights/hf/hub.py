@@ -44,6 +44,7 @@ def once_a_node(name: str, request: str, load: Callable[[bool], T]) -> T:
 
 
 def _take_answer(record: Path) -> bool:
+    """Whether the hub has answered during this job, and this process has not used that answer. It then has."""
     with suppress(OSError, ValueError, psutil.Error):
         answered, readers = json.loads(record.read_text())
         if answered >= _start_of_job() and os.getpid() not in readers:
@@ -53,6 +54,6 @@ def _take_answer(record: Path) -> bool:
 
 
 def _start_of_job() -> float:
-    """Lightning starts a node's other ranks from its first, which has asked by then."""
+    """When this job began. Lightning starts a node's other ranks from its first, which has asked by then."""
     started_by_first = os.environ.get("LOCAL_RANK", "0") != "0"
     return psutil.Process(os.getppid() if started_by_first else None).create_time()

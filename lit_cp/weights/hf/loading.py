@@ -25,7 +25,7 @@ from lit_cp.weights.shards import PIECE, Rows, blank, set_tensor, shadow, tensor
 
 @dataclass(frozen=True)
 class Reading:
-    """By the tensors' names in the model."""
+    """How one model is read from its files. Tensors go by their names in the model."""
 
     sources: dict[str, Stored]
     computed: list[str]  # fixed tables that are parameters, and that the files leave out
@@ -34,7 +34,7 @@ class Reading:
 
 
 def initialisers(module: nn.Module, owner: PreTrainedModel | None = None) -> Iterator[Initialiser]:
-    """In transformers' order: children first, each by the nearest model above it."""
+    """Each module with its `_init_weights`, in transformers' order: children first, by the nearest model above."""
     owner = module if isinstance(module, PreTrainedModel) else owner
     for child in module.children():
         yield from initialisers(child, owner)
@@ -50,13 +50,16 @@ def initialise_meta_buffers(model: nn.Module) -> list[str]:
     """
 
     def stand_in(x: Tensor) -> Tensor:
-        return blank(x) if isinstance(x, nn.Parameter) else unset(x) if x.is_meta else x.clone()
+        if isinstance(x, nn.Parameter):
+            return blank(x)
+        return unset(x) if x.is_meta else x.clone()
 
     copy = shadow(model, stand_in)
     for (module, _), (_, initialise) in zip(initialisers(model), initialisers(copy)):
         if any(x.is_meta for x in module.buffers()):  # a model may compute those of its layers
             initialise()
-    made, zeroed = dict(copy.named_buffers(remove_duplicate=False)), []
+    made = dict(copy.named_buffers(remove_duplicate=False))
+    zeroed = []
     for name in [name for name, x in model.named_buffers(remove_duplicate=False) if x.is_meta]:
         gaps = made[name].isnan()
         set_tensor(model, name, made[name].masked_fill(gaps, 0))
@@ -79,7 +82,7 @@ def require_not_orphaned(model: PreTrainedModel) -> None:
 
 
 def unstarted_parameters(model: PreTrainedModel) -> set[str]:
-    """Those of a meta model that have storage and still need `_init_weights`."""
+    """The parameters of a meta model that have storage and still need `_init_weights`."""
     if all(parameter.is_meta for parameter in model.parameters()):
         return set()
     try:
@@ -89,7 +92,10 @@ def unstarted_parameters(model: PreTrainedModel) -> set[str]:
 
 
 def _off_meta(model: PreTrainedModel, twin: PreTrainedModel) -> set[str]:
-    """`torch.normal` and `torch.Tensor(n)` ignore the meta device, so their results pass for values of the user's."""
+    """The names of the parameters that have storage even when the model is built on the meta device.
+
+    `torch.normal` and `torch.Tensor(n)` ignore the meta device, so their results pass for values of the user's.
+    """
     keys = {key for key, x in twin.named_parameters(remove_duplicate=False) if not x.is_meta}
     return {name for name in tensors_of(model) if without_wrappers(name) in keys}
 
@@ -105,7 +111,7 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
     paths = _weight_paths(name, model.config)
     settings = take_quantisation(model.config, name, Path(paths[0]).parent)
     stored = dequantised(stored_tensors(paths), settings)
-    twin = transformers_compat.plain_twin(model)
+    twin = transformers_compat.plain_twin(model)  # without adapters, so its names are those of the checkpoint's model
     conversions = transformers_compat.conversions(twin, stored, set(map(without_wrappers, model.state_dict())))
     found = _converted(name, twin, conversions, stored, settings)
     notes = _untie(model, wanted, found)
@@ -130,6 +136,7 @@ def plan_reading(model: PreTrainedModel, wanted: Collection[str]) -> Reading:
 
 
 def lacking_weights(name: str, missing: Collection[str], left_over: Collection[str]) -> ValueError:
+    """The error for parameters that the checkpoint `name` does not hold."""
     unmatched = f" It has {listed(left_over)} left over." if left_over else ""
     return ValueError(
         f"{name} has no weights for {listed(missing)}.{unmatched} Name a checkpoint of this model, and check the "
@@ -138,6 +145,7 @@ def lacking_weights(name: str, missing: Collection[str], left_over: Collection[s
 
 
 def _weight_paths(name: str, config: PreTrainedConfig) -> list[str]:
+    """The local paths of the weight files, downloaded if need be. A hub model's config gains their commit."""
     paths = once_a_node(
         name,
         f"weights at {transformers_compat.commit_of(config)}",
@@ -182,7 +190,8 @@ def _converted(
     def read_converted(index: int, target: str, rows: Rows) -> Tensor:
         return convert(index)[target][rows]
 
-    found, state = {}, twin.state_dict()
+    found = {}
+    state = twin.state_dict()
     for index, conversion in enumerate(conversions):
         keys = conversion.all_keys
         holds_floats = conversion.target in state and state[conversion.target].is_floating_point()
@@ -217,12 +226,13 @@ def _read_experts(
     target: str,
     rows: Rows,
 ) -> Tensor:
+    """Some rows of a stack of experts, converted from those experts' own tensors alone."""
     keys = [key for each in conversion.keys.values() for key in (each[rows] if isinstance(rows, slice) else each)]
     return conversion.apply({key: stored[key].read(...) for key in keys}, twin)[target]
 
 
 def _untie(model: PreTrainedModel, wanted: Collection[str], found: Mapping[str, Stored]) -> list[str]:
-    """As `from_pretrained` does, since a tie would lose one of the two."""
+    """Untie weights that the files hold with different values, as `from_pretrained` does. Returns the warnings."""
     first: dict[Tensor, str] = {}
     notes = []
     for name, x in tensors_of(model).items():
@@ -236,6 +246,7 @@ def _untie(model: PreTrainedModel, wanted: Collection[str], found: Mapping[str, 
 
 
 def _equal(a: Stored, b: Stored) -> bool:
+    """Whether two stored tensors have the same values, read a piece at a time."""
     if a is b:
         return True
     if a.shape != b.shape:

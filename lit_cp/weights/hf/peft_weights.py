@@ -28,14 +28,16 @@ class Derived:
     compute: Callable[[nn.Module], Mapping[str, Tensor]]
 
     def targets(self) -> dict[str, Tensor]:
+        """The tensors to fill, as the layer holds them now."""
         return {name: x for name, x in tensors_of(self.layer).items() if name in self.names}
 
     def gather(self) -> nn.Module:
-        """Every rank must call it."""
+        """A copy of the layer with whole weights on the host. Every rank must call it."""
         return shadow(self.layer, whole)
 
     @torch.no_grad()
     def fill(self, gathered: nn.Module) -> None:
+        """Compute the values from what `gather` returned, and write this rank's shards."""
         values = self.compute(gathered)
         for name, x in self.targets().items():
             fill(x, values[name].__getitem__)
@@ -49,7 +51,10 @@ def needs_weights(config: PeftConfig) -> str | None:
 
 
 def obstacle(model: nn.Module) -> str | None:
-    """As `needs_weights`, and what shows only once the adapters have been added."""
+    """The setting that keeps this model's adapters from starting on the meta device, if any.
+
+    It covers `needs_weights`, and what shows only once the adapters have been added.
+    """
     for layer, adapter, config in _unstarted_lora(model):
         tied = "ensure_weight_tying" if getattr(config, "target_modules_to_tie", None) else None
         variant = None if config.use_dora else transformers_compat.lora_variant(layer, adapter)
@@ -96,11 +101,13 @@ def _derivations(
 
 
 def _magnitudes(adapter: str, config: PeftConfig, layer: LoraLayer) -> dict[str, Tensor]:
+    """DoRA's magnitudes, which peft computes from the base weight."""
     transformers_compat.start_lora_variant(layer, adapter, config)
     return tensors_of(layer)
 
 
 def _tokens(adapter: str, config: PeftConfig, layer: TrainableTokensLayer) -> dict[str, Tensor]:
+    """The trainable rows of an embedding, and peft's copy of their first values."""
     start = rows = layer.get_base_layer().weight[layer.token_indices[adapter]]
     if not getattr(config, "init_weights", True):
         start = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))  # alike on every rank
@@ -108,6 +115,7 @@ def _tokens(adapter: str, config: PeftConfig, layer: TrainableTokensLayer) -> di
 
 
 def _copies(adapter: str, layer: ModulesToSaveWrapper) -> dict[str, Tensor]:
+    """The trained copy of a module in `modules_to_save`, which starts as the original."""
     return {f"modules_to_save.{adapter}.{name}": x for name, x in tensors_of(layer.original_module).items()}
 
 
@@ -116,6 +124,7 @@ def _configs(model: nn.Module) -> dict[str, PeftConfig]:
 
 
 def _unstarted_lora(model: nn.Module) -> Iterator[tuple[LoraLayer, str, PeftConfig]]:
+    """Each LoRA layer and adapter that has a factor on the meta device."""
     for layer in (part for part in model.modules() if isinstance(part, LoraLayer)):
         for adapter, config in _configs(model).items():
             if any(getattr(factor, "weight", factor).is_meta for factor in _factors(layer, adapter)):

@@ -25,6 +25,7 @@ class Stored:
 
 
 def stored_tensors(paths: list[str]) -> dict[str, Stored]:
+    """Every tensor in these safetensors or pickled files, by its key."""
     files, found = _OpenFiles(), {}
     for path in paths:
         with _naming(path):
@@ -40,6 +41,8 @@ def stored_tensors(paths: list[str]) -> dict[str, Stored]:
 
 
 class _OpenFiles:
+    """Memory-mapped safetensors files, which are closed again after every `MAPPED_BYTES` that are read."""
+
     def __init__(self) -> None:
         self._files: dict[str, safe_open] = {}
         self._mapped = 0
@@ -57,6 +60,7 @@ class _OpenFiles:
 
 @contextmanager
 def _naming(path: str) -> Iterator[None]:
+    """Turn any error inside into one that names the file."""
     try:
         yield
     except Exception as error:

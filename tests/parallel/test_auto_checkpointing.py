@@ -39,33 +39,33 @@ costs = st.lists(st.tuples(*[st.integers(1, 50)] * 3).map(lambda x: Cost(sum(x),
 
 
 @given(costs, st.integers(0, 2000), st.booleans())
-def test_a_plan_fits_if_any_does_and_one_rung_less_would_not(layers, room, can_offload):
-    rungs = [LADDER.index(keep) for keep in plan(layers, room, can_offload)]
+def test_a_plan_fits_if_any_does_and_one_level_less_would_not(layers, free_bytes, can_offload):
+    levels = [LADDER.index(keep) for keep in plan(layers, free_bytes, can_offload)]
 
-    def peak(rungs):
-        return sum(cost[rung] for cost, rung in zip(layers, rungs)) + 2 * max(cost.all for cost in layers)
+    def peak(levels):
+        return sum(cost[level] for cost, level in zip(layers, levels)) + 2 * max(cost.all for cost in layers)
 
-    assert rungs == sorted(rungs, reverse=True) and rungs[0] - rungs[-1] <= 1
-    assert peak(rungs) <= room or set(rungs) == {LADDER.index(Keep.ON_HOST if can_offload else Keep.INPUT)}
-    if any(rungs):
-        rungs[rungs.count(rungs[0]) - 1] -= 1
-        assert peak(rungs) > room
+    assert levels == sorted(levels, reverse=True) and levels[0] - levels[-1] <= 1
+    assert peak(levels) <= free_bytes or set(levels) == {LADDER.index(Keep.ON_HOST if can_offload else Keep.INPUT)}
+    if any(levels):
+        levels[levels.count(levels[0]) - 1] -= 1
+        assert peak(levels) > free_bytes
 
 
-@pytest.mark.parametrize("share", [0.8, 0.5, 0.3])
-def test_the_peak_stays_inside_the_room_and_uses_most_of_it(share):
+@pytest.mark.parametrize("fraction", [0.8, 0.5, 0.3])
+def test_the_peak_stays_inside_the_free_memory_and_uses_most_of_it(fraction):
     config = tiny(num_hidden_layers=12, intermediate_size=112).config
 
-    def peak(room):
+    def peak(free_bytes):
         options = Options(activation_checkpointing="auto", tile_size=None)
-        setting = Setting(options, torch.device("cpu"), room=lambda: room, tries_loss=False)
+        setting = Setting(options, torch.device("cpu"), room=lambda: free_bytes, tries_loss=False)
         model, ids, counter = tensor_slice(config, 1), torch.zeros(1, 4096, dtype=torch.long), _LiveBytes()
         with empty_rank(model, setting, 1, 1, "32-true"), counter:
             model.model(input_ids=ids).last_hidden_state.sum().backward()
         return counter.peak
 
-    room = share * 12 * 4096 * 3200  # a layer keeps about 3.2 kB a token
-    assert 0.6 * room < peak(room) <= room
+    free_bytes = fraction * 12 * 4096 * 3200  # a layer keeps about 3.2 kB a token
+    assert 0.6 * free_bytes < peak(free_bytes) <= free_bytes
 
 
 def fit_and_count(make, data, memory):
@@ -107,13 +107,13 @@ def test_measuring_a_layer_leaves_no_mark_on_dropout():
     assert_same_weights(measured, plain[0])
 
 
-def with_less_room_on_one_rank():
+def with_less_memory_on_one_rank():
     with mock.patch("lit_cp.parallel.free_memory.free_bytes", return_value=0 if dist.get_rank() else 1e12):
         return fit_and_count(Module, samples(), None)
 
 
 def test_the_fullest_rank_decides():
-    found, runs, _ = zip(*ranks.run(2, with_less_room_on_one_rank))
+    found, runs, _ = zip(*ranks.run(2, with_less_memory_on_one_rank))
     assert runs == ([2, 2], [2, 2])
     assert_same_weights(found, one_process(Module, samples()))
 
