@@ -4,6 +4,6 @@ A script that runs in the simulator may import this package to measure itself. S
 """
 
 from simulator.measurement import Measurement, measure, measure_steps
-from simulator.native import is_running, without_values
+from simulator.native import without_values
 
-__all__ = ["Measurement", "is_running", "measure", "measure_steps", "without_values"]
+__all__ = ["Measurement", "measure", "measure_steps", "without_values"]

@@ -47,11 +47,6 @@ def load(path: str, device_count: int, capacity: int, listener: Callable[[bytes,
     _library.simulator_listen(_library.listener)
 
 
-def is_running() -> bool:
-    """Whether this process was started by `scripts/simulate-gpu`."""
-    return _library is not None
-
-
 def library() -> ctypes.CDLL:
     if _library is None:
         raise RuntimeError("This needs simulated cards. Run the script with `scripts/simulate-gpu RANKS SCRIPT`.")
