@@ -31,9 +31,9 @@ from census_loading import launch_fabric, loading_verdict
 from common import print_table, spawn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.distributed.rank_sync import brief, gather_objects
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.hf.verify import brief, find_fault
+from lit_cp.models.hf.verify import find_fault
 from lit_cp.models.parallelize import parallelize
 from lit_cp.parallel import fusion
 from lit_cp.parallel.mesh import Mesh, build_mesh

@@ -14,10 +14,9 @@ from lightning import Fabric
 from torch import Tensor, nn
 
 import lit_cp
-from lit_cp.distributed.rank_sync import failing_together, gather_objects
+from lit_cp.distributed.rank_sync import brief, failing_together, gather_objects
 from lit_cp.finetune.export import export
 from lit_cp.finetune.pretrained import build_model, byte_tokenizer, load_config
-from lit_cp.models.hf.verify import brief
 from lit_cp.weights.shards import tensors_of, whole
 
 REFUSED = "refused, where from_pretrained leaves weights random"

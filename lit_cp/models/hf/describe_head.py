@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_cp.compat.torch_compat import hook_tables, tensor_tables
-from lit_cp.models.hf.probe_model import quietly, structure
+from lit_cp.models.hf.probe_model import probing, structure
 from lit_cp.parallel.model_spec import Head, Projection
 
 _TOKENS = 2
@@ -41,7 +41,7 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
     is_stock = stock is forwards[0] and stock.__module__.startswith("transformers.")
     is_masked = stock.__qualname__.endswith("ForMaskedLM.forward")
     try:
-        with quietly(), torch.no_grad():
+        with probing(model), torch.no_grad():
             seen = _watch(model, boundary, stock)
     except Exception:
         return Head(module, shape, takes_tiles=False, is_masked=is_masked)

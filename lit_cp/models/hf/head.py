@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from lit_cp.compat.torch_compat import hook_tables, tree_leaves
@@ -38,6 +39,16 @@ class _Pass(Crossing):
     adapters: object = None  # which were active on the head
 
 
+def full_logits_warning(model: PreTrainedModel, cause: str) -> str:
+    """Word the warning that a model's head runs on the gathered sequence."""
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+    size = f", {4 * vocabulary:,} bytes a token in fp32" if vocabulary else ""
+    return (
+        f"{type(model).__name__} computes the logits of the whole sequence on every rank, since {cause}. That is "
+        f"exact, and its layers are still sharded, but the logits take one device's time and memory{size}."
+    )
+
+
 class ShardedHead:
     """Installs the wrapper on the model's forward, and takes the place of transformers' causal or masked loss."""
 
@@ -50,6 +61,7 @@ class ShardedHead:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
         self._sums_routers = head.takes_tiles and takes_local_logits(self._model)
         self._tried: set[bool] = set()  # with and without gradients
+        self._has_warned = False  # of full logits
         self._stock_loss = ForMaskedLMLoss if head.is_masked else ForCausalLMLoss
         if self._model.loss_function is self._stock_loss:
             self._model.loss_function = self._loss
@@ -65,6 +77,9 @@ class ShardedHead:
         whole = keeps_some or not takes_tiles
         call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
         if call.whole:
+            if not keeps_some and not self._has_warned:
+                self._has_warned = True
+                self._setting.warn(full_logits_warning(self._model, self._why_not_tiled()))
             with holding(CROSSING, call):
                 output = forward(*args, **kwargs)
             loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
@@ -91,6 +106,15 @@ class ShardedHead:
         lazy["logits"] = later(logits)
         sharded = ShardedOutput(type(output), eager, lazy, later(log_probs), self._lazy_logits(call))
         return sharded if wants_dict else sharded.to_tuple()
+
+    def _why_not_tiled(self) -> str:
+        if not type(self._model).forward.__module__.startswith("transformers."):
+            return "its forward is not transformers' own"
+        if not self._head.takes_tiles:
+            return "its forward cannot be run on a tile of hidden states"
+        if not self._backbone.is_lazy:
+            return "fully_shard was applied to a part of it outside its layers"
+        return "its loss_function is not transformers' standard one"
 
     def _lazy_logits(self, call: _Pass) -> LazyLogits:
         packing, has_grad = call.packing, torch.is_grad_enabled()

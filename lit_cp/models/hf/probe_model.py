@@ -1,6 +1,8 @@
-"""A cheap copy of a model for the check: the same code and widths, with few layers and random fp32 weights.
+"""The probe model: a cheap copy of a model for the checks, with the same code and widths and random fp32 weights.
 
-Random weights need no checkpoint, and leave no layer hidden behind a zero initialisation or bf16's rounding.
+The real model may be too large for one process, or have no weights yet. Random weights need no checkpoint, and leave no
+layer hidden behind a zero initialisation or bf16's rounding. Building and running a probe must leave no trace on the
+real model: `structure` makes new module objects, and `probing` undoes what can still reach the original.
 """
 
 import logging
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_cp.compat import torch_compat
 from lit_cp.compat.transformers_compat import adapts_a_parameter, set_experts
@@ -23,13 +26,16 @@ from lit_cp.models.hf.ssm_patches import keep_cpu_tensors_from_kernels
 from lit_cp.parallel.modules import is_stack, likeness, outermost
 from lit_cp.weights.hf.loading import initialise_meta_buffers
 
-VOCABULARY = 128
+VOCABULARY = 128  # replaces a vocabulary of more than `_LARGE_VOCABULARY` tokens
+_LARGE_VOCABULARY = 30_000
+_SMALL_MODEL = 2e7  # below this many parameters, every layer is kept
+_SMALL_BIAS = 0.02  # the factor of `small_biases`
 SHORT = 5  # limits on distance and position are cut to this, so that a short probe crosses them
 _SLOWER = 5  # taken from the logarithm of a scan's rate of decay: a state that is soon forgotten hides its faults
 
 
 class RandomWeights:
-    """Weights that are overlapping views of one buffer, so that memory is that of the largest matrix."""
+    """Makes random weights. Large ones are overlapping views of one buffer, so memory is that of the largest matrix."""
 
     def __init__(self, scale: float) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -37,6 +43,7 @@ class RandomWeights:
         self._offset = 0
 
     def make(self, shape: tuple[int, ...]) -> Tensor:
+        """Return the next weight: uniform in [0.5, 1.5) for a vector, and otherwise normal, times the scale."""
         if len(shape) < 2:
             return 0.5 + torch.rand(shape, generator=self._generator)
         strides = [*(16 * 61**dim for dim in range(len(shape) - 2)), shape[-1], 1]  # stacked experts overlap too
@@ -48,31 +55,42 @@ class RandomWeights:
         return weight.contiguous() if math.prod(shape) < 500_000 else weight
 
 
-def stand_in(model: Any) -> Any:
+def build_probe_model(model: PreTrainedModel, small_biases: bool = False, few_layers: bool = False) -> PreTrainedModel:
+    """Copy `model` to the CPU in evaluation mode, with random weights, a small vocabulary and short windows.
+
+    A large model keeps only its first layers, and with `few_layers` so does a small one. `small_biases` scales the
+    biases down. Both help a difference between tokens to reach the output.
+    """
     config = model.config.get_text_config()
     weights = RandomWeights(getattr(config, "hidden_size", 256) ** -0.5)
-    sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    copy = structure(model, keep_hooks=not sharded)
-    use_attention(copy, "eager")
-    _drop_repeated_layers(copy)
+    is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    copy = structure(model, keep_hooks=not is_sharded)  # the hooks of a sharded model would call collectives
+    use_attention(copy, "eager")  # this also gives the copy configs of its own, which the steps below change
+    if few_layers or sum(parameter.numel() for parameter in copy.parameters()) >= _SMALL_MODEL:
+        _drop_repeated_layers(copy)
     _drop_parameter_adapters(copy)
 
     config = copy.config.get_text_config()
     vocabulary = getattr(config, "vocab_size", 0)
-    made: dict[Tensor, nn.Parameter] = {}
+    shrinks_vocabulary = vocabulary > _LARGE_VOCABULARY
+    replacements: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for module in copy.modules():
         keep_cpu_tensors_from_kernels(module)
         parameters, buffers = torch_compat.tensor_tables(module)
         for name, real in module.named_parameters(recurse=False, remove_duplicate=False):
-            shape = tuple(VOCABULARY if size == vocabulary > 30_000 else size for size in real.shape)
-            value = weights.make(shape) - _SLOWER if name == "A_log" else weights.make(shape)
-            parameters[name] = made.setdefault(real, nn.Parameter(value))
+            shape = tuple(VOCABULARY if shrinks_vocabulary and size == vocabulary else size for size in real.shape)
+            value = weights.make(shape)
+            if name == "A_log":
+                value = value - _SLOWER
+            elif small_biases and name == "bias":
+                value = value * _SMALL_BIAS
+            parameters[name] = replacements.setdefault(real, nn.Parameter(value))
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             buffers[name] = buffer.to(buffer.device if buffer.is_meta else "cpu", dtype, copy=True)
         if hasattr(module, "floor_scale"):  # the index from which Llama 4 sharpens its attention
             module.floor_scale = SHORT
-        if vocabulary > 30_000:
+        if shrinks_vocabulary:
             _shrink_vocabulary(module, vocabulary)
     initialise_meta_buffers(copy)
     _shorten_limits(config)
@@ -82,38 +100,48 @@ def stand_in(model: Any) -> Any:
 
 
 def structure(module: nn.Module, copies: dict[nn.Module, Any] | None = None, keep_hooks: bool = True) -> Any:
-    """New modules around the same tensors, without FSDP and torch.compile. `copies` is filled with each one's copy."""
-    module, copies = torch_compat.uncompiled(module), {} if copies is None else copies
-    if module not in copies:
-        kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
-        copy = copies[module] = object.__new__(kind)
-        for name, value in module.__dict__.items():
-            if isinstance(value, MethodType) and value.__self__ is module:
-                value = MethodType(value.__func__, copy)
-            elif isinstance(value, dict | set):
-                value = value.copy() if keep_hooks or "hooks" not in name else type(value)()
-            copy.__dict__[name] = value
-        copy.__dict__.pop(torch_compat.COMPILED_CALL, None)
-        for name, child in torch_compat.child_table(module).items():
-            torch_compat.child_table(copy)[name] = None if child is None else structure(child, copies, keep_hooks)
-    return copies[module]
+    """Make new modules around the same tensors, without FSDP and torch.compile.
+
+    Wrapping a copy, or replacing one of its tensors, leaves the original alone; writing into a tensor does not.
+    `copies` is filled with each module's copy.
+    """
+    module = torch_compat.uncompiled(module)
+    if copies is None:
+        copies = {}
+    if module in copies:
+        return copies[module]
+    # `fully_shard` gives a module a subclass of its own class.
+    kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    copy = copies[module] = object.__new__(kind)
+    for name, value in module.__dict__.items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            value = MethodType(value.__func__, copy)
+        elif isinstance(value, dict | set):  # among them the tables of parameters, buffers, children and hooks
+            value = value.copy() if keep_hooks or "hooks" not in name else type(value)()
+        copy.__dict__[name] = value
+    copy.__dict__.pop(torch_compat.COMPILED_CALL, None)
+    for name, child in torch_compat.child_table(module).items():
+        torch_compat.child_table(copy)[name] = None if child is None else structure(child, copies, keep_hooks)
+    return copy
 
 
-def _drop_repeated_layers(model: Any) -> None:
+def _drop_repeated_layers(model: PreTrainedModel) -> None:
     """Keep the shortest prefix of the layers, at least two, that has every kind of them."""
     config = model.config.get_text_config()
     layer_types = config.__dict__.get("layer_types") or []
-    if sum(parameter.numel() for parameter in model.parameters()) < 2e7:
-        return  # small enough to be checked whole
     for _, stack in outermost(model, is_stack):
         kinds = [(*layer_types[index : index + 1], *likeness(layer)) for index, layer in enumerate(stack)]
-        del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
+        last_new_kind = max(kinds.index(kind) for kind in kinds)
+        del stack[max(2, last_new_kind + 1) :]
         if len(kinds) == len(layer_types):
             config.layer_types = layer_types[: len(stack)]
 
 
 def _drop_parameter_adapters(model: nn.Module) -> None:
-    """They only change a weight, which is random here. They would write out all the experts, through a global cache."""
+    """Unwrap peft's adapters on parameters, which only change a weight that is random here.
+
+    They would write out all the experts, through a global cache.
+    """
     for table in [torch_compat.child_table(module) for module in model.modules()]:
         for name in table:
             while adapts_a_parameter(table[name]):
@@ -121,6 +149,7 @@ def _drop_parameter_adapters(model: nn.Module) -> None:
 
 
 def _shrink_vocabulary(module: Any, vocabulary: int) -> None:
+    """Make the sizes that the module and its config state agree with the smaller embeddings."""
     for holder in (module, module.__dict__.get("config")):
         for name in ("vocab_size", "num_embeddings"):
             if holder is not None and holder.__dict__.get(name) == vocabulary:
@@ -129,7 +158,8 @@ def _shrink_vocabulary(module: Any, vocabulary: int) -> None:
         module.padding_idx = None
 
 
-def _shorten_limits(config: Any) -> None:
+def _shorten_limits(config: PreTrainedConfig) -> None:
+    """Cut windows, chunks and RoPE's original length to `SHORT`."""
     for name in ("sliding_window", "attention_chunk_size", "local_attention"):
         if type(config.__dict__.get(name)) is int and getattr(config, name) > SHORT:
             setattr(config, name, SHORT)
@@ -139,13 +169,48 @@ def _shorten_limits(config: Any) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """A probe leaves no warning, and no mark on the random stream."""
+def probing(model: nn.Module) -> Iterator[None]:
+    """Run probes of `model` without a warning, and restore its buffers and the CPU's random state afterwards."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            _restoring_buffers(model),
+        ):
             yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def _restoring_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo any write to the model's buffers, and any assignment of one.
+
+    A copy can reach them in two ways: `structure` shares tensors, and a user's hook may hold the real module.
+    """
+    tables = [torch_compat.tensor_tables(module)[1] for module in model.modules()]
+    entries = [dict(table) for table in tables]
+    values = {buffer: buffer.detach().to("cpu", copy=True) for buffer in model.buffers() if _holds_values(buffer)}
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, entries):
+            table.update(before)
+        for buffer, value in values.items():
+            # Only if it has changed, since a write would invalidate a graph that saved the buffer.
+            if not torch.equal(_as_bytes(buffer), _as_bytes(value)):
+                buffer.data.copy_(value)
+
+
+def _holds_values(buffer: Tensor) -> bool:
+    """Say whether this is an ordinary dense tensor, and not a meta, fake, sharded, sparse or quantised one."""
+    return type(buffer) is Tensor and buffer.layout == torch.strided and not (buffer.is_meta or buffer.is_quantized)
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """Copy the tensor's bytes to the CPU, where NaN then equals itself."""
+    return torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().flatten()).view(torch.uint8)

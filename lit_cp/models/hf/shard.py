@@ -4,7 +4,7 @@ from typing import Any
 
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.backbone import ShardedBackbone
-from lit_cp.models.hf.head import ShardedHead
+from lit_cp.models.hf.head import ShardedHead, full_logits_warning
 from lit_cp.models.hf.mixers import gathered_warning, hand_on_packing, shard_mixers
 from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting, run_layers
@@ -33,6 +33,10 @@ def shard_model(
         hand_on_packing(spec, lambda: backbone.is_sharded)
     if warning := gathered_warning(spec, group.size):
         setting.warn(warning)
-    head = None if spec.head is None else ShardedHead(spec.head, backbone, setting)
+    head = None
+    if spec.head is not None:
+        head = ShardedHead(spec.head, backbone, setting)
+    elif backbone.model.get_output_embeddings() is not None:
+        setting.warn(full_logits_warning(backbone.model, "its forward computes the loss without its loss_function"))
     backbone.allow_whole_calls()
     return backbone, head

@@ -1,7 +1,13 @@
-"""The model check: prove an anatomy on a stand-in, whole against sharded, forward and backward, on a short probe.
+"""The model check: compare a sharded copy of a model with an unsharded one, forward and backward, on a short batch.
 
-The shards run the real wrappers, with tiles, recomputation and the fused loss. A claim that fails is given up, and
-the model is refused only if it is still not exact without any.
+The model spec is inferred from names and structure, so it can be wrong, and a model may mix tokens in a way that lit_cp
+does not know of. Either would train without an error, on wrong gradients. So two threads run the real wrappers, with
+tiles, recomputation and the fused loss, on a probe model (`probe_model.py`). An optimisation that changes the result is
+turned off, and the model is refused only if it still differs without any.
+
+A pass means something only if the check could have failed. Random weights can make a model give every token the same
+output, and then any sharding agrees with it. So `build_probe` first plants a fault, and accepts only a probe model
+whose output that fault moves by far more than the tolerance.
 """
 
 from collections.abc import Callable
@@ -19,7 +25,7 @@ from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.errors import UnsupportedModelError
-from lit_cp.models.hf.probe_model import VOCABULARY, quietly, stand_in, structure
+from lit_cp.models.hf.probe_model import VOCABULARY, build_probe_model, probing, structure
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.thread_group import ThreadGroup, attend_gathered, on_threads
 from lit_cp.parallel.fsdp_root import FsdpRoot
@@ -29,116 +35,198 @@ from lit_cp.parallel.model_spec import Optimisation
 from lit_cp.parallel.options import Options
 from lit_cp.parallel.outputs import IGNORED
 
-__all__ = [
-    "Verification",
-    "brief",
-    "find_fault",
-    "find_fusion_fault",
-    "probe_batch",
-    "refusal",
-    "relative_error",
-    "verify_model",
-]
+# Both are relative, and both are widened for a model that is measured to magnify rounding beyond them.
+TOLERANCE = 2e-4  # fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
+GRADIENT_TOLERANCE = 1e-3
+MIN_SENSITIVITY = 100 * TOLERANCE  # how far the planted fault must move the probe model's output
 
-TOLERANCE = 2e-4  # relative; fp32 rounding stays near 1e-6, and a layer that mixes tokens is above 1e-2
-GRADIENT_TOLERANCE = 1e-3  # both give way in a model that is seen to magnify rounding beyond them
 _TILE = 9  # so that each shard of the probe has two
+_LEFT_PADDING = 2  # of the probe batch's first row
 _LARGEST_TRAINED = 2**21  # a larger parameter gets no gradient, which would take memory; those before it still do
 
-# What a short probe in evaluation mode cannot see.
+# Arguments of `build_probe_model`, tried in order until one is sensitive enough. In a deep post-norm model, each
+# layer's biases dilute what differs between tokens, and so does attention's averaging.
+_PROBE_VARIANTS: tuple[dict[str, bool], ...] = (
+    {},
+    {"small_biases": True},
+    {"small_biases": True, "few_layers": True},
+)
+
+# Config settings whose effect a short probe in evaluation mode cannot see.
 DENIED_SETTINGS = {
     "layerdrop": "with layerdrop, ranks would skip different layers; set it to 0",
     "decoder_layerdrop": "with decoder_layerdrop, ranks would skip different layers; set it to 0",
 }
 
-Observed = dict[str, Tensor]
+Batch = dict[str, Any]  # the keyword arguments of a model's forward
+Observed = dict[str, Tensor]  # outputs and gradients, under the names that messages use
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The verdict of the model check."""
+
     fault: str | None = None  # why the model is not exact under context parallelism
-    rejected: tuple[tuple[Optimisation, str], ...] = ()  # the claims that it is exact without, and what each did
+    rejected: tuple[tuple[Optimisation, str], ...] = ()  # the optimisations to turn off, and what each got wrong
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A probe model and its batch, with the unsharded results that a sharded run must reproduce."""
+
+    model: PreTrainedModel  # never run itself: each run takes a `structure` of it
+    batch: Batch
+    expected: Observed
+    sensitivity: float  # the relative change of the output under the planted fault
+
+
+class ProbeError(Exception):
+    """No usable probe could be built. The message is the reason to refuse the model."""
 
 
 def find_fault(model: PreTrainedModel) -> str | None:
-    """Why `model` is not exact under context parallelism, or None if it is."""
+    """Return why `model` is not exact under context parallelism, or None if it is."""
     return verify_model(model).fault
 
 
 def is_suspect(model: PreTrainedModel) -> bool:
-    """Whether its structure alone suggests a fault. That takes no time, and proves nothing either way."""
+    """Say whether the model's structure alone suggests a fault. That takes no time, and is no verdict either way."""
     return bool(_denied(model) or _likely_cause(model))
 
 
 @full_precision()
 def verify_model(model: PreTrainedModel, recomputes: bool = True) -> Verification:
+    """Run the model check, with activation checkpointing if `recomputes`.
+
+    It runs on the CPU of one process, needs no weights, and leaves the model and the random state as they were.
+    """
     if denied := _denied(model):
         return Verification(denied)
-    with quietly():
+    with probing(model):
         try:
-            copy = trainable(stand_in(model))
-            batch = probe_batch(copy)
-            expected = observe(structure(copy), batch)
-        except Exception as error:
-            return Verification(f"the probe could not run it on one device ({brief(error)})")
-        fault_without = partial(
-            _fault, copy, batch, expected, Options(tile_size=_TILE, activation_checkpointing=recomputes)
-        )
-        optimisations: tuple[Optimisation, ...] = get_args(Optimisation)
+            probe = build_probe(model)
+        except ProbeError as error:
+            return Verification(str(error))
+        options = Options(tile_size=_TILE, activation_checkpointing=recomputes)
+        fault_without = partial(_context_parallel_fault, probe, options)
         if fault_without(()) is None:
             return Verification()
-        if fault := fault_without(
-            optimisations
-        ):  # gathering a mixer may fail in a way of its own, which hides the cause
-            return Verification(fault_without(("fused head", "tiles")) if describe(copy).is_hybrid else fault)
-        faults = {
-            optimisation: fault_without(tuple(other for other in optimisations if other != optimisation))
-            for optimisation in optimisations
-        }
-        rejected = tuple((optimisation, fault) for optimisation, fault in faults.items() if fault)
-        return Verification(
-            rejected=rejected or tuple((optimisation, "the claims fail together") for optimisation in optimisations)
-        )
+
+        optimisations: tuple[Optimisation, ...] = get_args(Optimisation)
+        if fault := fault_without(optimisations):
+            if describe(probe.model).is_hybrid:
+                # Gathering a mixer may fail in a way of its own, which would hide the cause.
+                return Verification(fault_without(("fused head", "tiles")))
+            return Verification(fault)
+
+        # The model is exact without any of them, so try each alone.
+        rejected = []
+        for optimisation in optimisations:
+            others = tuple(other for other in optimisations if other != optimisation)
+            if fault := fault_without(others):
+                rejected.append((optimisation, fault))
+        if not rejected:
+            rejected = [(optimisation, "the optimisations fail together") for optimisation in optimisations]
+        return Verification(rejected=tuple(rejected))
 
 
 def find_fusion_fault(model: PreTrainedModel) -> str | None:
-    """Why a stand-in's layers do not compile to the same result on this machine's CPU, or None if they do."""
+    """Return why a probe model's layers do not compile to the same result on this machine's CPU, or None if they do."""
     fusion = Fusion(lambda value: [value], lambda message: None)
-    with quietly():
-        copy = trainable(stand_in(model))
+    with probing(model):
+        copy = _trainable(build_probe_model(model))
         setting = Setting(Options(), torch.device("cpu"), fusion=fusion)
         shard_model(describe(copy).without(["fused head"]), ContextParallelGroup.alone(), FsdpRoot(), setting)
-        observe(copy, probe_batch(copy))
+        _observe(copy, probe_batch(copy))  # fusion compares each kind of layer with the plain one at first use
     return fusion.fault
 
 
 def refusal(model: PreTrainedModel, fault: str) -> UnsupportedModelError:
+    """Make the error for a model that failed the check."""
     return UnsupportedModelError(
         f"{type(model).__name__} (model type {model.config.model_type!r}) cannot be sharded exactly: {fault}. Train it "
         "with another strategy or, if you know that it is exact, pass check_model=False."
     )
 
 
-def probe_batch(model: PreTrainedModel) -> dict[str, Any]:
-    """Rows with left and right padding. There are three, so that one is cut even if the model ignores its mask.
+def build_probe(model: PreTrainedModel) -> Probe:
+    """Build the first variant of the probe model that notices a planted fault, and run it unsharded.
 
-    The long one is cut into three runs. A gathered mixer may ignore padding, so its model gets none on the left.
+    The fault is that tokens are shifted by one place. Shifted positions would not do, since a model with relative
+    positions, or with none, rightly ignores them. Call this inside `probing(model)`. Raises `ProbeError`.
+    """
+    for variant in _PROBE_VARIANTS:
+        try:
+            copy = _trainable(build_probe_model(model, **variant))
+            batch = probe_batch(copy)
+            expected = _observe(structure(copy), batch)
+            shifted, _ = run_forward(structure(copy), _with_shifted_tokens(batch))
+        except Exception as error:
+            raise ProbeError(f"the probe could not run it on one device ({brief(error)})") from error
+        name = "logits" if "logits" in expected else "hidden states"
+        sensitivity = relative_error(shifted[name].detach(), expected[name])
+        if sensitivity >= MIN_SENSITIVITY:
+            return Probe(copy, batch, expected, sensitivity)
+    raise ProbeError(
+        f"the probe could not notice a fault in it: shifting the tokens changed its {name} by only {sensitivity:.1e}"
+    )
+
+
+def probe_batch(model: PreTrainedModel) -> Batch:
+    """Make three rows of random tokens, with left and right padding.
+
+    There are three, so that one is cut even if the model ignores its mask. The long one is cut into three runs.
     """
     vocabulary = min(VOCABULARY, getattr(model.config.get_text_config(), "vocab_size", VOCABULARY))
-    ids = torch.randint(min(3, vocabulary - 1), vocabulary, (3, 20), generator=torch.Generator().manual_seed(0))
+    first_id = 3 if vocabulary > 4 else 0  # skip the usual special tokens, if that leaves two that differ
+    ids = torch.randint(first_id, vocabulary, (3, 20), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
-    mask[1, 6:] = mask[2, 3:] = 0
-    mask[0, :2] = any(mixer.kind == "unknown" for mixer in describe(model).mixers)
+    mask[1, 6:] = 0
+    mask[2, 3:] = 0
+    if not any(mixer.kind == "unknown" for mixer in describe(model).mixers):  # such a mixer may read its padding
+        mask[0, :_LEFT_PADDING] = 0
     batch = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
     if model.get_output_embeddings() is not None:
-        batch["labels"] = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)
+        is_first_token = mask.cumsum(1) == 1
+        batch["labels"] = ids.masked_fill((mask == 0) | is_first_token, IGNORED)
     return batch
 
 
+def fault_on_threads(probe: Probe, shard: Callable[[PreTrainedModel, ThreadGroup], None]) -> str | None:
+    """Run a copy of the probe model on each thread, changed by `shard`, and return how it differs, if it does."""
+
+    def prepare(group: ThreadGroup) -> Callable[[], Observed]:
+        own = structure(probe.model)  # some adapters change their module while they run
+        shard(own, group)
+        return partial(_observe, own, probe.batch)
+
+    try:
+        by_rank = on_threads(prepare)
+    except UnsupportedModelError as error:
+        return _likely_cause(probe.model) or str(error)
+    except Exception as error:
+        return _likely_cause(probe.model) or f"it fails when sharded ({brief(error)})"
+    difference = _first_difference(probe, by_rank)
+    if difference is None:
+        return None
+    name, size = difference
+    cause = _likely_cause(probe.model) or "something other than attention depends on other tokens, or on their index"
+    return f"{cause}; sharding changed its {name} by {size:.1e} on the probe"
+
+
+def relative_error(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """Return the largest difference, divided by the largest expected value or by `floor`, whichever is more."""
+    if found.shape != expected.shape:
+        return torch.inf
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=floor))
+
+
 def _denied(model: PreTrainedModel) -> str | None:
+    """Return the reason to refuse the model without running it, if there is one."""
     config = model.config.get_text_config()
-    if denied := [reason for name, reason in DENIED_SETTINGS.items() if getattr(config, name, 0)]:
-        return denied[0]
+    for name, reason in DENIED_SETTINGS.items():
+        if getattr(config, name, 0):
+            return reason
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
         return "activated LoRA picks its tokens by their index in the row"
     if model.config.is_encoder_decoder:
@@ -146,83 +234,81 @@ def _denied(model: PreTrainedModel) -> str | None:
     return None
 
 
-def trainable(model: PreTrainedModel) -> PreTrainedModel:
+def _trainable(model: PreTrainedModel) -> PreTrainedModel:
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.numel() <= _LARGEST_TRAINED)
     return model
 
 
-def observe(model: PreTrainedModel, batch: dict[str, Any]) -> Observed:
+def _with_shifted_tokens(batch: Batch) -> Batch:
+    """Rotate the long row's tokens by one place. The row keeps the same tokens, so only their order can show."""
+    ids = batch["input_ids"].clone()
+    ids[0, _LEFT_PADDING:] = ids[0, _LEFT_PADDING:].roll(1)
+    return batch | {"input_ids": ids}
+
+
+@torch.enable_grad()
+def run_forward(model: PreTrainedModel, batch: Batch) -> tuple[Observed, Tensor]:
+    """Return the outputs to compare, without padding, and a loss to differentiate."""
     real = batch["attention_mask"].bool()
-    with torch.enable_grad():
-        if "labels" in batch:
-            output = model(**batch)
-            loss, found = output.loss, {"logits": output.logits[real], "loss": output.loss}
-        else:  # any other head reads gathered hidden states, and needs no check
-            output = model.base_model(**batch)
-            found = {"hidden states": output.last_hidden_state[real]}
-            if getattr(output, "pooler_output", None) is not None:
-                found["pooled output"] = output.pooler_output[1:]
-            loss = torch.stack([x.sin().mean() for x in found.values()]).sum()
-    trained = {f"gradient of {name}": p for name, p in model.named_parameters() if p.requires_grad}
-    gradients = torch.autograd.grad(loss, [*trained.values()], materialize_grads=True) if loss.requires_grad else ()
-    return {name: x.detach() for name, x in found.items()} | dict(zip(trained, gradients))
+    if "labels" in batch:
+        output = model(**batch)
+        return {"logits": output.logits[real], "loss": output.loss}, output.loss
+    output = model.base_model(**batch)  # any other head reads gathered hidden states, and needs no check
+    outputs = {"hidden states": output.last_hidden_state[real]}
+    if getattr(output, "pooler_output", None) is not None:
+        outputs["pooled output"] = output.pooler_output[1:]  # the first row may start with padding
+    return outputs, torch.stack([x.sin().mean() for x in outputs.values()]).sum()
 
 
-def _fault(
-    model: PreTrainedModel,
-    batch: dict[str, Any],
-    expected: Observed,
-    options: Options,
-    given_up: tuple[Optimisation, ...],
-) -> str | None:
+def _observe(model: PreTrainedModel, batch: Batch) -> Observed:
+    """Run forward and backward, and return the outputs followed by the gradients."""
+    outputs, loss = run_forward(model, batch)
+    observed = {name: x.detach() for name, x in outputs.items()}
+    if loss.requires_grad:
+        trained = {f"gradient of {name}": p for name, p in model.named_parameters() if p.requires_grad}
+        gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+        observed.update(zip(trained, gradients))
+    return observed
+
+
+def _context_parallel_fault(probe: Probe, options: Options, turned_off: tuple[Optimisation, ...]) -> str | None:
     def shard(own: PreTrainedModel, group: ThreadGroup) -> None:
         setting = Setting(options, torch.device("cpu"), tries_loss=False)
-        shard_model(describe(own).without(given_up), group, FsdpRoot(), setting, attend=attend_gathered)
+        shard_model(describe(own).without(turned_off), group, FsdpRoot(), setting, attend=attend_gathered)
 
-    return fault_on_threads(model, batch, expected, shard)
+    return fault_on_threads(probe, shard)
 
 
-def fault_on_threads(
-    model: PreTrainedModel, batch: dict[str, Any], expected: Observed, shard: Callable[[Any, ThreadGroup], None]
-) -> str | None:
-    """How a copy for each thread, changed by `shard`, differs from what is expected, if it does."""
-
-    def prepare(group: ThreadGroup) -> Callable[[], Observed]:
-        shard(own := structure(model), group)  # some adapters change their module while they run
-        return partial(observe, own, batch)
-
-    try:
-        shards = on_threads(prepare)
-    except UnsupportedModelError as error:
-        return _likely_cause(model) or str(error)
-    except Exception as error:
-        return _likely_cause(model) or f"it fails when sharded ({brief(error)})"
+def _first_difference(probe: Probe, by_rank: list[Observed]) -> tuple[str, float] | None:
+    """Return the name and the relative error of the first result that is out of tolerance."""
+    expected = probe.expected
     gradients = [name for name in expected if name.startswith("gradient")]
-    floor = 1e-2 * max(
-        (float(expected[name].abs().max()) for name in gradients), default=0
-    )  # some are 0 but for rounding
-    jittered = cache(lambda: observe(_with_rounded_embeddings(model), batch))
+    largest_gradient = max((float(expected[name].abs().max()) for name in gradients), default=0)
+    gradient_floor = 1e-2 * largest_gradient  # some gradients are 0 but for rounding
+    perturbed = cache(lambda: _observe(_with_rounded_embeddings(probe.model), probe.batch))
 
     def rounding(names: list[str], floor: float) -> float:
-        return max(relative_error(jittered()[name], expected[name], floor) for name in names)
+        return max(relative_error(perturbed()[name], expected[name], floor) for name in names)
 
-    for name, whole in expected.items():
-        if name in gradients:  # ranks average them
-            size = relative_error(torch.stack([shard[name] for shard in shards]).mean(0), whole, floor)
-            is_exact = size <= GRADIENT_TOLERANCE or size <= rounding(gradients, floor)
+    for name, unsharded in expected.items():
+        if name in gradients:
+            averaged = torch.stack([observed[name] for observed in by_rank]).mean(0)  # as FSDP does
+            size = relative_error(averaged, unsharded, gradient_floor)
+            is_exact = size <= GRADIENT_TOLERANCE or size <= rounding(gradients, gradient_floor)
         else:
-            size = max(relative_error(shard[name], whole) for shard in shards)
-            is_exact = size <= TOLERANCE or size <= rounding([name], 0)
+            size = max(relative_error(observed[name], unsharded) for observed in by_rank)
+            # However much the model magnifies rounding, that excuses nothing near the planted fault's size.
+            is_exact = size <= TOLERANCE or size <= min(rounding([name], 0), probe.sensitivity / 10)
         if not is_exact:
-            cause = _likely_cause(model) or "something other than attention depends on other tokens, or on their index"
-            return f"{cause}; sharding changed its {name} by {size:.1e} on the probe"
+            return name, size
     return None
 
 
 def _with_rounded_embeddings(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy whose embeddings are off by as much as a layer's rounding, which shows what rounding alone explains."""
-    own, generator = structure(model), torch.Generator().manual_seed(0)
+    """Make a copy whose embeddings are off by as much as a layer's rounding, to show what rounding alone explains."""
+    own = structure(model)
+    generator = torch.Generator().manual_seed(0)
     own.get_input_embeddings().register_forward_hook(
         lambda module, args, out: out * (1 + 1e-6 * torch.randn(out.shape, generator=generator))
     )
@@ -230,14 +316,10 @@ def _with_rounded_embeddings(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _likely_cause(model: PreTrainedModel) -> str | None:
-    if getattr(model.config, "alibi", any("alibi" in name for name in dir(type(model.base_model)))):
+    """Name a known obstacle in the model's structure, which tells the user more than the size of a difference."""
+    mentions_alibi = any("alibi" in name for name in dir(type(model.base_model)))
+    if getattr(model.config, "alibi", mentions_alibi):
         return "it adds an ALiBi bias to attention"
     if not uses_attention_interface(model) and not describe(model).is_hybrid:
         return "its attention does not go through transformers' attention interface"
     return None
-
-
-def relative_error(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    if found.shape != expected.shape:
-        return torch.inf
-    return float((found - expected).abs().max() / expected.abs().max().clamp(min=floor))

@@ -1,20 +1,23 @@
-"""Check that a model's tensor ranks may share its tokens, and find the regions that can end in a reduce-scatter."""
+"""Verify a model under sequence parallelism, and find the regions that can end in a reduce-scatter.
 
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NamedTuple
+Between tensor-parallel regions each tensor rank then holds only a part of the tokens, which is exact only if all that
+runs there acts on each token alone. Two threads stand for the tensor ranks, and are compared as in `verify.py`.
+"""
+
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lit_cp.compat.torch_compat import version
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.hf.probe_model import quietly, stand_in, structure
+from lit_cp.models.hf.probe_model import probing, structure
 from lit_cp.models.hf.shard import shard_model
 from lit_cp.models.hf.thread_group import ThreadGroup, ThreadRows
-from lit_cp.models.hf.verify import brief, fault_on_threads, observe, probe_batch, trainable
+from lit_cp.models.hf.verify import Probe, ProbeError, build_probe, fault_on_threads, run_forward
 from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting
 from lit_cp.parallel.model_spec import Optimisation
@@ -24,47 +27,57 @@ from lit_cp.parallel.tensor_parallel import Region
 
 
 class Sharing(NamedTuple):
-    fault: str | None
-    ending_in_rows: frozenset[str] = frozenset()
+    """The verdict on sequence parallelism."""
+
+    fault: str | None  # why the model is not exact under it
+    ending_in_rows: frozenset[str] = frozenset()  # the kinds of region that return their row-wise projection's output
 
 
 @full_precision()
-def verify_sequence_parallel(model: Any, given_up: tuple[Optimisation, ...] = ()) -> Sharing:
-    def shard(own: Any, group: ThreadGroup) -> None:
+def verify_sequence_parallel(model: PreTrainedModel, given_up: tuple[Optimisation, ...] = ()) -> Sharing:
+    """Compare the model under sequence parallelism with the unsharded one, without the optimisations `given_up`."""
+
+    def shard(own: PreTrainedModel, group: ThreadGroup) -> None:
         setting = Setting(Options(), torch.device("cpu"), tries_loss=False)
         alone = ContextParallelGroup.alone(kernel="tiled")
-        shard_model(
-            describe(own).without(given_up), alone, FsdpRoot(), setting, shares=SequenceParallel(ThreadRows(group))
-        )
+        shard_model(describe(own).without(given_up), alone, FsdpRoot(), setting, SequenceParallel(ThreadRows(group)))
 
-    with quietly():
+    with probing(model):
         try:
-            copy = trainable(stand_in(model))
-            batch, watched = probe_batch(copy), structure(copy)
-            with ExitStack() as hooks:
-                verdicts = [(region.kind, _watch(region, hooks)) for region in describe(watched).regions]
-                expected = observe(watched, batch)
-        except Exception as error:
-            return Sharing(f"the probe could not run it on one device ({brief(error)})")
-        fault = fault_on_threads(copy, batch, expected, shard)
-    others = {kind for kind, seen in verdicts if not (seen and all(seen))}
-    return Sharing(fault, frozenset(kind for kind, _ in verdicts) - others)
+            probe = build_probe(model)
+        except ProbeError as error:
+            return Sharing(str(error))
+        ending_in_rows = _kinds_ending_in_rows(probe)
+        return Sharing(fault_on_threads(probe, shard), ending_in_rows)
 
 
-def _watch(region: Region, hooks: ExitStack) -> list[bool]:
-    """For each call of the region: whether it returned its row projection's very output."""
-    projected: list[tuple[Tensor, int]] = []
-    seen: list[bool] = []
+def _kinds_ending_in_rows(probe: Probe) -> frozenset[str]:
+    """Find the kinds of which every region is called, and always returns its row-wise projection's output."""
+    watched = structure(probe.model)
+    calls = [(region.kind, _watch(region)) for region in describe(watched).regions]
+    run_forward(watched, probe.batch)
+    others = {kind for kind, verdicts in calls if not (verdicts and all(verdicts))}
+    return frozenset(kind for kind, _ in calls) - others
 
-    def after_region(module: Any, args: Any, out: Any) -> None:
-        out = out[0] if isinstance(out, tuple) else out
-        seen.append(len(projected) == 1 and projected[0][0] is out and projected[0][1] == version(out))
+
+def _watch(region: Region) -> list[bool]:
+    """Hook the region, and return a list that gets an entry for each call of it.
+
+    The entry says whether the call returned the very tensor that its one row-wise projection made, unmodified.
+    """
+    projected: list[tuple[Tensor, int]] = []  # each output, with its version counter at the time
+    verdicts: list[bool] = []
+
+    def after_row(module: nn.Module, args: object, out: Tensor) -> None:
+        projected.append((out, version(out)))
+
+    def after_region(module: nn.Module, args: object, out: Tensor | tuple[Tensor, ...]) -> None:
+        first = out[0] if isinstance(out, tuple) else out
+        verdicts.append(len(projected) == 1 and projected[0][0] is first and projected[0][1] == version(first))
         projected.clear()
 
-    def after_row(found: list[tuple[Tensor, int]], module: Any, args: Any, out: Tensor) -> None:
-        found.append((out, version(out)))
-
-    for name in (name for name, style in region.styles.items() if style == "rowwise"):
-        hooks.enter_context(region.child(name).register_forward_hook(partial(after_row, projected)))
-    hooks.enter_context(region.module.register_forward_hook(after_region))
-    return seen
+    for name, style in region.styles.items():
+        if style == "rowwise":
+            region.child(name).register_forward_hook(after_row)
+    region.module.register_forward_hook(after_region)
+    return verdicts

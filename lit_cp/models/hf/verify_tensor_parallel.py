@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lit_cp.compat.transformers_compat import adapts_a_parameter
+from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.hf.probe_model import quietly, stand_in
-from lit_cp.models.hf.verify import TOLERANCE, brief, probe_batch, relative_error
+from lit_cp.models.hf.probe_model import build_probe_model, probing
+from lit_cp.models.hf.verify import TOLERANCE, probe_batch, relative_error
 from lit_cp.parallel.modules import likeness
 from lit_cp.parallel.tensor_parallel import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, Region, local_columns, obstacle
 
@@ -22,8 +23,8 @@ from lit_cp.parallel.tensor_parallel import SUMMED_PARAMETERS, SUMMED_ROPE_KEY, 
 @full_precision()
 def find_tensor_faults(model: Any, ranks: int) -> dict[str, str | None]:
     """For each kind of region, why it cannot be sharded over `ranks`, or None if it can."""
-    with quietly(), torch.enable_grad():
-        copy = stand_in(model)
+    with probing(model), torch.enable_grad():
+        copy = build_probe_model(model)
         faults: dict[str, str | None] = {}
         # Layers of one kind may still differ, as when only some have attention sinks or a sparse activation.
         for region in {(region.kind, likeness(region.module)): region for region in describe(copy).regions}.values():

@@ -1,4 +1,4 @@
-"""What is described is what the model has, and a claim that does not hold is given up."""
+"""The model spec says what the model has, and the model check turns off what is wrong in it, or refuses the model."""
 
 from functools import partial
 from importlib import import_module
@@ -17,10 +17,16 @@ from lit_cp.context import group
 from lit_cp.models import plain
 from lit_cp.models.hf import describe_head
 from lit_cp.models.hf.describe import describe
-from lit_cp.models.hf.verify import find_fault, verify_model
+from lit_cp.models.hf.shard import shard_model
+from lit_cp.models.hf.verify import Verification, find_fault, verify_model
+from lit_cp.models.hf.verify_sequence_parallel import verify_sequence_parallel
+from lit_cp.models.hf.verify_tensor_parallel import find_tensor_faults
+from lit_cp.parallel.fsdp_root import FsdpRoot
+from lit_cp.parallel.layers import Setting
 from lit_cp.parallel.model_spec import Projection
+from lit_cp.parallel.options import Options
 from tests import ranks
-from tests.models.test_families import EXPERTS, FAMILIES, pooled_llama, warnings_of
+from tests.models.test_families import EXPERTS, FAMILIES, pooled_llama, warnings_of, with_own_loss
 from tests.strategy.test_training import Own
 from tests.training import (
     Module,
@@ -56,7 +62,7 @@ def test_layers_are_described_by_their_parts():
     assert [block.module for block in plain.describe(own).blocks] == list(own.blocks)
 
 
-def test_a_vision_tower_is_told_from_the_decoder():
+def test_a_vision_encoder_is_told_from_the_decoder():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=tiny("gemma3_text").config, vision_config=vision)
     with torch.device("meta"):
@@ -134,7 +140,7 @@ def with_a_norm_that_returns_a_pair():
 
 def test_a_part_that_cannot_be_tiled_trains_whole():
     make = partial(Module, with_a_norm_that_returns_a_pair)
-    assert [claim for claim, _ in verify_model(make().model).rejected] == ["tiles"]
+    assert [optimisation for optimisation, _ in verify_model(make().model).rejected] == ["tiles"]
     assert_same_weights(ranks.run(2, fit, make, samples(), {"tile_size": 5}), one_process(make, samples()))
     assert "without its tiles" in ranks.run(2, warnings_of, make, {"tile_size": 5})[0]
 
@@ -143,6 +149,81 @@ def test_a_model_whose_backward_alone_mixes_tokens_is_refused():
     model = tiny()
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + (out - out.detach()).roll(1, 1))
     assert "gradient of" in find_fault(model)
+
+
+def marian_decoder(layers):
+    """Post-norm. It numbers its tokens by their index in the tensor, and so is wrong on a shard."""
+    sizes = {"d_model": 32, "decoder_layers": layers, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+    tokens = {"vocab_size": 64, "decoder_vocab_size": 64, "pad_token_id": 0, "decoder_start_token_id": 0}
+    return transformers.MarianForCausalLM(transformers.MarianConfig(**sizes, **tokens))
+
+
+@pytest.mark.parametrize("layers", [12, pytest.param(48, marks=pytest.mark.slow)])
+def test_a_fault_is_found_where_random_weights_give_every_token_the_same_logits(layers):
+    assert "sharding changed its logits" in find_fault(marian_decoder(layers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("auto", ["AutoModelForMaskedLM", "AutoModel"])
+def test_a_deep_post_norm_model_that_is_exact_still_passes(auto):
+    assert verify_model(tiny("bert", auto, num_hidden_layers=16)) == Verification()
+
+
+def test_a_model_in_which_the_check_could_not_fail_is_refused():
+    model = tiny()
+    model.model.norm.register_forward_hook(lambda _, args, out: 1 + 1e-6 * out)
+    assert "could not notice a fault" in find_fault(model)
+    assert "could not notice a fault" in verify_sequence_parallel(model).fault
+
+
+class CountingLlama(transformers.LlamaForCausalLM):
+    """Its hook holds the real model, and not the probe's copy. `train`, which `describe` calls, writes a buffer."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        for name in ("written", "assigned", "modes"):
+            self.model.register_buffer(name, torch.zeros(()))
+        self.model.norm.register_forward_hook(self.count)
+
+    def count(self, *_):
+        self.model.written.add_(1)
+        self.model.assigned = self.model.assigned + 1
+
+    def train(self, mode=True):
+        self.model.modes.add_(1)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize(
+    "probe", [describe, verify_model, verify_sequence_parallel, partial(find_tensor_faults, ranks=2)]
+)
+def test_probes_leave_the_buffers_as_they_were(probe):
+    model = CountingLlama(tiny().config)
+    buffers = dict(model.named_buffers())
+    values = {name: buffer.clone() for name, buffer in buffers.items()}
+    probe(model)
+    assert all(buffer is buffers[name] for name, buffer in model.named_buffers())
+    torch.testing.assert_close(buffers, values, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (tiny, None),
+        (with_own_loss, "its loss_function is not transformers' standard one"),
+        (pooled_llama, "its forward is not transformers' own"),
+        (partial(marian_decoder, 2), "its forward computes the loss without its loss_function"),
+    ],
+)
+def test_a_head_that_forms_full_logits_says_so_once_with_the_cause_and_the_cost(make, cause):
+    model, said = make(), []
+    setting = Setting(Options(), torch.device("cpu"), warn=said.append)
+    shard_model(describe(model), group.ContextParallelGroup.alone(), FsdpRoot(), setting)
+    ids = samples(1)[0]["input_ids"][None]
+    for _ in range(2):
+        model(input_ids=ids, labels=ids)
+    assert len(said) == (0 if cause is None else 1)
+    assert all(cause in message and "256 bytes a token" in message for message in said)
 
 
 @pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this transformers lacks the family")
