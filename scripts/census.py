@@ -43,7 +43,7 @@ FAILURES = ("SILENTLY WRONG", "RAISES")
 
 
 def gradients(model: Any) -> dict[str, torch.Tensor]:
-    """On a batch that is longer than the check's probe, and padded differently."""
+    """Return the loss and the gradients on a batch that is longer than the check's, and padded differently."""
     ids = torch.randint(3, 96, (3, 70), generator=torch.Generator().manual_seed(1))
     mask = torch.ones_like(ids)
     mask[1, :51] = mask[2, 9:] = 0
@@ -57,6 +57,7 @@ def gradients(model: Any) -> dict[str, torch.Tensor]:
 
 
 def is_exact(family: str, expected: dict[str, torch.Tensor], mesh: Mesh, options: Options) -> bool:
+    """Say whether the family, parallelised on `mesh`, gives one process's loss and gradients."""
     model = build(family)
     parallelize(model, mesh, options)
     found = gradients(model)
@@ -68,6 +69,7 @@ def is_exact(family: str, expected: dict[str, torch.Tensor], mesh: Mesh, options
 
 
 def verdict(family: str, meshes: list[tuple[Mesh, Options]]) -> str:
+    """Return the family's outcome, and after a colon its cause. `meshes` has context 2, and then tensor 2."""
     try:
         model = build(family)
         expected = gradients(model)
@@ -94,7 +96,7 @@ def verdict(family: str, meshes: list[tuple[Mesh, Options]]) -> str:
 
 
 def take_census(families: list[str], judge: Callable[[str], str]) -> dict[str, str]:
-    """A failure on any rank is the family's verdict."""
+    """Judge each family on every rank. A failure on any rank is the family's verdict."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -111,7 +113,7 @@ def take_census(families: list[str], judge: Callable[[str], str]) -> dict[str, s
 
 
 def gradient_census(families: list[str], extra: Mapping[str, Any], backend: str) -> dict[str, str]:
-    """`extra` holds further fields of `Options`, for both meshes."""
+    """Take the census of gradients. `extra` holds further fields of `Options`, for both meshes."""
     settings = [{"ulysses_size": 1, "tile_size": 16}, {"tensor_parallel_size": 2, "activation_checkpointing": True}]
     fusion.BACKEND = backend
     choices = [Options(**{**each, **extra}) for each in settings]
@@ -135,6 +137,7 @@ def report(title: str, verdicts: Mapping[str, str]) -> bool:
 
 
 def option(text: str) -> tuple[str, object]:
+    """Parse `NAME=VALUE`, with the value in YAML."""
     name, value = text.split("=", 1)
     return name, yaml.safe_load(value)
 
@@ -148,7 +151,8 @@ def main() -> None:
     add("--option", type=option, action="append", default=[], metavar="NAME=VALUE", help="an argument of the strategy")
     add("--backend", default=fusion.BACKEND, help="torch.compile's, with fuse=true; eager only traces, and is quick")
     given = parser.parse_args()
-    extra, failed = dict(given.option), False
+    extra = dict(given.option)
+    failed = False
     if given.part != "gradients":
         with tempfile.TemporaryDirectory() as folder:
             for ranks in given.ranks or (2, 3):

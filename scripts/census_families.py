@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+# Each tiny size, and the config keys that get it.
 TINY = {
     96: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size",
@@ -93,6 +94,7 @@ def tiny_config(default: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def build(family: str, auto: type = transformers.AutoModelForCausalLM) -> PreTrainedModel:
+    """Build the family's tiny model in fp32, with the same random weights at every call."""
     config = tiny_config(transformers.AutoConfig.for_model(family))
     with torch.device("meta"):
         size = auto.from_config(copy.deepcopy(config)).num_parameters()

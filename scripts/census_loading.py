@@ -23,7 +23,7 @@ REFUSED = "refused, where from_pretrained leaves weights random"
 
 
 def launch_fabric(extra: Mapping[str, Any]) -> Fabric:
-    """On ranks that have already met. The model check is off, so that families which it refuses are read too."""
+    """Start Fabric on ranks that have already met. The model check is off, so that refused families are read too."""
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     strategy = lit_cp.FabricContextParallelStrategy(**{"check_model": False, **extra})
     fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy)
@@ -36,7 +36,10 @@ class IncompleteError(ValueError):
 
 
 def loading_verdict(family: str, folder: Path, fabric: Fabric) -> str:
-    """Rank 0 saves and compares. The family's files stay in `folder`, for the next number of ranks."""
+    """Load the family in shards, export it, and compare both with `from_pretrained`'s weights.
+
+    Rank 0 saves and compares. The family's files stay in `folder`, for the next number of ranks.
+    """
     saved, expected, fault = folder / family, {}, None
     if fabric.is_global_zero:
         try:
@@ -73,7 +76,7 @@ def loading_verdict(family: str, folder: Path, fabric: Fabric) -> str:
 
 
 def save(family: str, folder: Path) -> None:
-    """In the layout of the family's published files. Where they hold a composite model, so do these."""
+    """Save the family in the layout of its published files. Where they hold a composite model, so do these."""
     model, kind = build(family), transformers.CONFIG_MAPPING[family]
     if type(model.config) is not kind and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         model = build(family, transformers.AutoModelForImageTextToText)
@@ -100,7 +103,7 @@ def pretrained(folder: Path) -> dict[str, Tensor]:
 
 
 def values(model: nn.Module) -> dict[str, Tensor]:
-    """Buffers that are never saved, such as RoPE's frequencies, are among them."""
+    """Return the model's whole tensors, with buffers that are never saved, such as RoPE's frequencies."""
     return {name: whole(x) for name, x in tensors_of(model).items()}
 
 

@@ -215,7 +215,7 @@ def traffic_and_pieces(family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "mamba2"])
-def test_mixers_see_their_share_and_send_bytes_that_do_not_grow_with_the_length(family):
+def test_mixers_see_their_shard_and_send_bytes_that_do_not_grow_with_the_length(family):
     for (short, long, uncut), longest_piece in ranks.run(2, traffic_and_pieces, family):
         assert short[0] == long[0] > 0 == uncut[0] and (short[1], long[1], longest_piece) == (60, 120, 48)
 
@@ -226,8 +226,10 @@ def test_the_check_sees_a_wrong_transition_and_gathers_the_mixers_instead(family
         return chain.chain_states(states, 0.9 * transitions, *others)
 
     with mock.patch.object(scans, "chain_states", forgetful):
-        proof = verify_model(build(family))
-    assert proof.fault is None and [claim for claim, _ in proof.rejected] == ["state passing"]
+        verification = verify_model(build(family))
+    assert verification.fault is None and [optimisation for optimisation, _ in verification.rejected] == [
+        "state passing"
+    ]
 
 
 def fla(launches, keeps_documents_apart):
@@ -324,7 +326,7 @@ def check_refusals():
     dist.barrier()
 
 
-def test_a_path_around_the_seams_and_holes_in_a_row_are_refused_but_generate_works():
+def test_a_path_around_the_ssm_patches_and_holes_in_a_row_are_refused_but_generate_works():
     ranks.run(2, check_refusals)
 
 

@@ -107,7 +107,7 @@ def test_needed_flops_are_those_that_one_device_counts(family, changes):
 
 
 def misdescribed():
-    return mock.patch.object(describe_head, "_fit", lambda linear, **seen: Projection(linear, scale=1.1))
+    return mock.patch.object(describe_head, "_fit_projection", lambda linear, **seen: Projection(linear, scale=1.1))
 
 
 def fit_misdescribed(strategy, message):

@@ -1,4 +1,4 @@
-"""Vision-language models, unchanged, train as one process does, and share out their tokens and their images."""
+"""Vision-language models, unchanged, train as one process does, and shard their tokens and their images."""
 
 from functools import partial
 
@@ -105,7 +105,7 @@ def test_data_ranks_with_other_media_or_none(family):
     assert_same_weights([each for each, _ in found], one_process(family, [*zip(*by_rank)]))
 
 
-def patches_in_the_tower():
+def patches_in_the_vision_encoder():
     module, seen = Module(partial(build, "qwen3_vl")), []
     video, image = batch("qwen3_vl", [2, ("video", 64), 3]), batch("qwen3_vl", [2, "image", 3])
     trainer({"check_model": False}, limit_train_batches=0).fit(module, DataLoader([video], None))
@@ -128,6 +128,6 @@ def test_each_rank_sees_half_of_64_frames_and_the_models_other_methods_work():
     )
     features = model.get_image_features(image["pixel_values"], image["image_grid_thw"]).pooler_output
     expected = model(**video).loss, features, model.generate(**prompt(image), max_new_tokens=3, do_sample=False)
-    for patches, *found in ranks.run(2, patches_in_the_tower):
+    for patches, *found in ranks.run(2, patches_in_the_vision_encoder):
         assert patches == len(video["pixel_values_videos"]) / 2
         torch.testing.assert_close(found, [*expected])

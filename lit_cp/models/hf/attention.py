@@ -1,4 +1,10 @@
-"""The attention and mask functions that transformers calls in a sharded model."""
+"""The attention and mask functions that transformers calls in a sharded model.
+
+transformers looks both up by the name of the config's attention implementation, so registering them needs no patch.
+The mask function returns no tensor, but an object that carries the layout. Each layer passes it on to the attention
+function like any mask, and activation checkpointing saves it among the layer's arguments, so that recomputation uses
+the layout of its own forward pass, whatever has run since.
+"""
 
 import copy
 from collections.abc import Callable, Container
@@ -17,7 +23,7 @@ from lit_cp.models.hf.packing import Packing
 from lit_cp.parallel.shortening import Sizes, short_layout
 
 IMPLEMENTATION = "lit_cp"
-PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get it
+PACKING = "lit_cp_packing"  # the keyword by which a hybrid's layers get the `Packing`
 
 # Tensors that layers pass on to attention, and that the packing has already accounted for.
 _HARMLESS = {"position_ids", "cache_position", "position_embeddings", "mm_token_type_ids"}
@@ -25,7 +31,7 @@ _HARMLESS = {"position_ids", "cache_position", "position_embeddings", "mm_token_
 
 @dataclass(frozen=True)
 class Running:
-    """A backbone's forward pass."""
+    """What the mask function needs to know of the backbone's present forward pass."""
 
     packing: Packing
     attend: Callable[..., Tensor]
@@ -36,23 +42,28 @@ class ShardedMask:
     """Stands where a layer expects its mask. The layout travels in it, and so reaches recomputation in backward."""
 
     def __init__(self, running: Running, rule: Rule) -> None:
-        self.packing, self.attend = running.packing, running.attend
+        self.packing = running.packing
+        self.attend = running.attend
         self.layout, self.window = self.packing.under(rule)
 
     def shortened(self, tokens: int) -> tuple["ShardedMask", Sizes]:
-        """For a check on about so many tokens a rank: a copy, and the new size of each axis of tokens.
+        """Return a copy for a dry run on about `tokens` tokens a rank, and the new size of each axis of tokens.
 
-        The copy has fillers and blind tokens if this has, so that a layer takes the same branches.
+        The copy has fillers and tokens without keys if this has, so that a layer takes the same branches.
         """
-        real, mask, packing = self.packing, copy.copy(self), copy.copy(self.packing)
-        parts = 1 if real.shares is None else real.shares.size
+        real = self.packing
+        mask = copy.copy(self)
+        packing = copy.copy(real)
+        parts = 1 if real.sequence_group is None else real.sequence_group.size
         mask.packing = packing
         mask.layout = packing.layout = short_layout(self.layout, parts * max(tokens // parts, 2))
-        packing.tokens, packing.fillers = mask.layout.local_tokens, parts if real.fillers else 0
+        packing.tokens = mask.layout.local_tokens
+        packing.fillers = parts if real.fillers else 0
         length = packing.tokens + packing.fillers
-        packing.rows, packing.columns = length // parts, torch.arange(length, device=real.device)
-        if real.sighted is not None:
-            packing.sighted = torch.arange(packing.tokens, device=real.device) > 0
+        packing.rows = length // parts
+        packing.columns = torch.arange(length, device=real.device)
+        if real.has_keys is not None:
+            packing.has_keys = torch.arange(packing.tokens, device=real.device) > 0
         return mask, {real.tokens + real.fillers: length, real.rows: packing.rows}
 
 
@@ -63,11 +74,12 @@ RUNNING: ContextVar[Running | None] = ContextVar("lit_cp_running", default=None)
 def use_attention(
     model: nn.Module, implementation: str, apart: Container[nn.Module] = ()
 ) -> list[tuple[PreTrainedConfig, str | None]]:
-    """Returns the configs that it changed, each with what it had. Those that only modules `apart` hold stay.
+    """Set the model's attention implementation, and return the configs that changed, each with its earlier one.
 
-    The model gets configs of its own first, since it may share them with a model that is not being changed.
+    A config that only modules in `apart` hold stays as it is. The model gets configs of its own first, since it may
+    share them with a model that is not being changed.
     """
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = {}  # deepcopy's memo, so that modules which shared a config still do
     holders = [module for module in model.modules() if isinstance(module.__dict__.get("config"), PreTrainedConfig)]
     for module in holders:
         module.config = copy.deepcopy(module.config, copies)
@@ -83,6 +95,7 @@ def use_attention(
 def make_mask(
     *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **_: Any
 ) -> ShardedMask | Rule:
+    """Stand in for transformers' mask builder. Outside the sharded backbone it returns only the mask's rule."""
     if (running := RUNNING.get()) is None:  # around the decoder, on the whole batch
         return replace(rule_of(mask_function, may_be_packed=True), padding=attention_mask)
     if running.rule is not None:
@@ -105,7 +118,11 @@ def sharded_attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[1, heads, tokens, head_dim]`, and returns `[1, tokens, heads, head_dim]`."""
+    """Run context-parallel attention behind transformers' attention interface.
+
+    Takes this rank's `[1, heads, tokens, head_dim]`, and returns `[1, tokens, heads, head_dim]`. `s_aux` holds the
+    attention sinks. Every rank of the context group must call it.
+    """
     if not isinstance(attention_mask, ShardedMask):
         raise UnsupportedModelError(f"{type(module).__name__} does not use the mask that transformers builds for it")
     if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _HARMLESS]:
@@ -119,13 +136,13 @@ def sharded_attention(
     q, k, v = (packing.without_fillers(x.transpose(1, 2)) for x in (query, key, value))
     options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout_p": dropout}
     out = attention_mask.attend(q, k, v, attention_mask.layout, window=attention_mask.window, **options)
-    if packing.sighted is not None:
-        out = out * packing.sighted[:, None, None]
+    if packing.has_keys is not None:
+        out = out * packing.has_keys[:, None, None]
     return packing.with_fillers(out), None
 
 
 def _with_true_temperature(module: Any, query: Tensor, packing: Packing) -> Tensor:
-    """Llama 4 has scaled each query by its index in this shard. It is the index in its row that counts."""
+    """Rescale Llama 4's queries, which it has scaled by their index in this shard and not by that in their row."""
 
     def temperature(index: Tensor) -> Tensor:
         return torch.log1p(torch.floor((index.float() + 1) / module.floor_scale)) * module.attn_scale + 1

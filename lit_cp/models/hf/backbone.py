@@ -1,6 +1,9 @@
-"""The boundary of a Hugging Face model: its backbone still takes and returns the whole batch, and runs on a shard.
+"""Shard a Hugging Face model's backbone: it still takes and returns the whole batch, and runs on this rank's tokens.
 
-Inputs are split on the way in, and outputs are gathered when they are read. That alone makes any head exact.
+The backbone is the part that turns tokens into hidden states, such as `LlamaModel`. Its wrapper packs the batch into
+one row, keeps this rank's shard, and returns an output whose fields are all-gathered when they are read. That alone
+makes any head exact. `head.py` then avoids the gather for a language-model loss, by talking to this wrapper through a
+`HeadCall`. Every rank of the context group must make the same calls, and read the same outputs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,32 +43,37 @@ from lit_cp.parallel.tiling import current_autocast
 
 
 @dataclass
-class Crossing:
-    """What a head's forward and the backbone that it calls tell each other."""
+class HeadCall:
+    """What the wrapper on a model's forward and the wrapper on its backbone tell each other during one call."""
 
     tile: ModelOutput | None = None  # if set, the backbone returns this and computes nothing
     whole: bool = False  # the head is to be given every token
     sums_routers: bool = False  # its auxiliary loss takes this rank's router logits
     given: Mapping[str, Any] = field(default_factory=dict)  # the head's own inputs
     labels: Sequence[Tensor] = ()  # for the backbone to read together with its inputs, before it runs
-    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # what it has read
+    on_host: dict[Tensor, Tensor] = field(default_factory=dict)  # the host's copy of each tensor that it has read
+    # The backbone sets the rest.
     packing: Packing = field(init=False)
     local: ModelOutput = field(init=False)  # the backbone's output for this rank's tokens
-    lazy: dict[str, Callable[[], Any]] = field(init=False)
+    lazy: dict[str, Callable[[], Any]] = field(init=False)  # for each output, the function that gathers it
 
 
 # The model's own forward stands between the two, and passes no argument of ours on.
-CROSSING: ContextVar[Crossing | None] = ContextVar("lit_cp_crossing", default=None)
+HEAD_CALL: ContextVar[HeadCall | None] = ContextVar("lit_cp_head_call", default=None)
 
 
 class ShardedBackbone:
     """Installs the wrapper on the model's backbones.
 
     The outermost one is sharded, unless it has to merge images into the embeddings: then it is the text decoder inside.
-    `run_backbone` calls a function under this shard's own random stream.
-    `passes` compares each forward pass with the peers', and tells `room` what they have said of their memory.
-    `with_data_ranks` gives the value of each data rank that runs the model in step with this one.
-    `shares` are the tensor ranks, if they share the tokens.
+
+    Args:
+        run_backbone: calls a function under this shard's own random stream, so that dropout differs between shards.
+        passes: compares each forward pass with those of the other ranks that hold the batch.
+        room: for automatic checkpointing; `passes` tells it the least free memory among those ranks.
+        attend: the attention function. The model check replaces it.
+        with_data_ranks: all-gathers a value over the data ranks that run the model in step with this one.
+        shares: the tensor ranks, under sequence parallelism.
     """
 
     def __init__(
@@ -84,10 +92,15 @@ class ShardedBackbone:
         if not spec.backbones:
             raise UnsupportedModelError("it has no backbone apart from its head")
         self.model: PreTrainedModel = spec.model
-        self.group, self.fsdp_root, self._spec = group, fsdp_root, spec
-        self._run_backbone, self._attend = run_backbone, attend
-        self._passes, self._room = passes or Passes(fsdp_root, peers=1), room
-        self._with_data_ranks, self._shares = with_data_ranks, shares
+        self.group = group
+        self.fsdp_root = fsdp_root
+        self._spec = spec
+        self._run_backbone = run_backbone
+        self._attend = attend
+        self._passes = passes or Passes(fsdp_root, peers=1)
+        self._free_memory = room
+        self._with_data_ranks = with_data_ranks
+        self._sequence_group = shares
         self._flash_rules = "flash" in str(attention_of(self.model.config))
         self._numbering = model_inputs.numbering_of(self.model)
         in_blocks = {part for block in spec.blocks for part in block.module.modules()}
@@ -97,67 +110,78 @@ class ShardedBackbone:
         self.is_sharded = True  # but not during a call that runs whole on every rank
         self._own_attention = use_attention(self.model, IMPLEMENTATION, apart=vision_encoders_in(self.model))
 
+        # The innermost module with a method such as `get_image_features` is the one that merges images into the text.
         owners = [part for part in (self.model, *spec.backbones[:-1]) if any(hasattr(part, name) for name in METHODS)]
         self._vision_encoders = (
             VisionEncoders(owners[-1], group, run_backbone, with_data_ranks, warn) if owners else None
         )
         for backbone in spec.backbones:
-            wrap_forward(backbone, torch.compiler.disable(partial(self._backbone, backbone, backbone in owners)))
+            wrap_forward(backbone, torch.compiler.disable(partial(self._forward, backbone, backbone in owners)))
         if self._vision_encoders is not None:
             self._vision_encoders.watch(lambda: self.is_sharded)
 
     @property
     def starts_with_pass(self) -> bool:
-        """Whether a call of the model, or of a backbone, reaches `Gate.before_pass` ahead of any collective."""
+        """Whether a call of the model, or of a backbone, reaches `FsdpRoot.before_pass` ahead of any collective."""
         inside = set(self._spec.backbones[0].modules())
         is_plain = self._vision_encoders is None and not self._spec.vision_stacks and self.is_lazy
         return is_plain and all(block.module in inside for block in self._spec.blocks)
 
     def allow_whole_calls(self) -> None:
-        """Goes around all other wrappers of the model."""
-        for module in {self.model: None, self._spec.backbones[0]: None}:
-            wrap_forward(module, torch.compiler.disable(self._whole_if_need_be))
+        """Let `generate`, and calls that cannot be sharded, run unsharded. Call this after all other wrapping."""
+        for module in dict.fromkeys((self.model, self._spec.backbones[0])):  # they may be one module
+            wrap_forward(module, torch.compiler.disable(self._sharded_or_whole))
         if self.model.can_generate() and hasattr(self.model, "generate"):
             self.model.generate = wraps(self.model.generate)(partial(self._generate, self.model.generate))
 
-    def _whole_if_need_be(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Decoding with a cache runs whole on every rank. So does a call that cannot be sharded and trains nothing."""
+    def _sharded_or_whole(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Try the call sharded, and fall back to running it whole on every rank where that trains nothing.
+
+        That is decoding with a cache and without gradients, or any call that has no tensor which requires them.
+        """
         try:
             return forward(*args, **kwargs)
         except UnshardableCallError as error:
             decodes = isinstance(error, CacheError) and not torch.is_grad_enabled()
             tensors = [*self.model.parameters(), *tree_leaves((args, kwargs))]
-            if CROSSING.get() is not None or not (decodes or not any(getattr(x, "requires_grad", 0) for x in tensors)):
+            trains = not decodes and any(getattr(x, "requires_grad", False) for x in tensors)
+            is_inside_head = HEAD_CALL.get() is not None  # then the wrapper around the whole model decides
+            if trains or is_inside_head:
                 raise
-        with self._whole():
+        with self._running_whole():
             return forward(*args, **kwargs)
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """FSDP gathers the weights for each token, so a data rank that has finished goes on until all have."""
+        """Run `generate` whole if it uses a cache, and otherwise sharded."""
+        # FSDP gathers the weights for each token, so a data rank that has finished must go on until all have.
         kwargs.setdefault("synced_gpus", len(self._with_data_ranks(None)) > 1)
         settings = kwargs.get("generation_config") or self.model.generation_config
         if kwargs.get("use_cache", settings.use_cache) is False:
             return generate(*args, **kwargs)
-        with self._whole():
+        with self._running_whole():
             return generate(*args, **kwargs)
 
     @contextmanager
-    def _whole(self) -> Iterator[None]:
+    def _running_whole(self) -> Iterator[None]:
+        """Turn the wrappers off, and give the model its own attention back."""
         self.fsdp_root.announce_now()
-        before, self.is_sharded = self.is_sharded, False
+        was_sharded = self.is_sharded
+        self.is_sharded = False
         for config, implementation in self._own_attention:
             set_attention(config, implementation or "eager")
         try:
             yield
         finally:
-            self.is_sharded = before
-            for config, _ in self._own_attention if before else ():
-                set_attention(config, IMPLEMENTATION)
+            self.is_sharded = was_sharded
+            if was_sharded:
+                for config, _ in self._own_attention:
+                    set_attention(config, IMPLEMENTATION)
 
-    def _backbone(
+    def _forward(
         self, module: nn.Module, merges: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        head = CROSSING.get()
+        """The wrapper on each backbone. `merges` says that this one puts image features into the embeddings."""
+        head = HEAD_CALL.get()
         if head is not None and head.tile is not None:
             return head.tile
         if RUNNING.get() is not None or not self.is_sharded:  # one backbone inside another
@@ -165,19 +189,18 @@ class ShardedBackbone:
         inputs = by_name(forward, args, kwargs)
         wants_dict = self.wants_dict(inputs)
         model_inputs.refuse_unshardable(inputs, self.model.config)
-        if self._vision_encoders is not None and not (merges and model_inputs.goes_beyond_text(inputs)):
-            self._vision_encoders.catch_up()
-        if (
-            merges
-            and self._vision_encoders is not None
-            and (self._vision_encoders.ties or model_inputs.goes_beyond_text(inputs))
-        ):
+        encoders = self._vision_encoders
+        has_media = merges and model_inputs.goes_beyond_text(inputs)
+        if encoders is not None and not has_media:
+            encoders.catch_up()
+        if merges and encoders is not None and (has_media or encoders.graph_links):
             output = self._around_decoder(forward, inputs, head)
         else:
             output = self._on_shard(module, forward, inputs, head)
         return output if wants_dict else output.to_tuple()
 
-    def _around_decoder(self, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+    def _around_decoder(self, forward: Callable[..., Any], inputs: dict[str, Any], head: HeadCall | None) -> Any:
+        """Run the merging backbone on the whole batch. The text decoder that it calls then shards the embeddings."""
         output = forward(**inputs | {"use_cache": False, "return_dict": True})
         if head is not None:
             hidden = head.local.last_hidden_state
@@ -186,27 +209,30 @@ class ShardedBackbone:
             head.local = type(output)(last_hidden_state=hidden)
         return output
 
-    def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: Crossing | None) -> Any:
+    def _on_shard(self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], head: HeadCall | None) -> Any:
+        """Pack the batch, compare it with the other ranks', and run the backbone on this rank's tokens."""
         if head is not None and self._spec.is_hybrid:
             inputs = model_inputs.with_documents(inputs, head.given)
         rules = model_inputs.take_rules(inputs)
-        readable = self._read(inputs, head)
+        readable = self._copy_to_host(inputs, head)
         device = next(x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None).device
-        config, causal = self.model.config.get_text_config(), self._spec.causal
+        config = self.model.config.get_text_config()
+        causal = self._spec.causal
         try:
             packing = Packing(
-                readable, device, config, self.group, self._flash_rules, self._numbering, causal, self._shares
+                readable, device, config, self.group, self._flash_rules, self._numbering, causal, self._sequence_group
             )
         except Exception:
+            # The other ranks may have packed theirs, and be waiting for this one's message.
             self._passes.compare_inputs(readable)
             raise
-        with self._passes.running(self._spec, readable, packing, self._room):
+        with self._passes.running(self._spec, readable, packing, self._free_memory):
             local = self._run(module, forward, inputs, packing, rules)
         return self._outputs(module, local, packing, head)
 
     @staticmethod
-    def _read(inputs: dict[str, Any], head: Crossing | None) -> dict[str, Any]:
-        """The inputs, with those that the host needs copied to it, in one transfer with the head's labels.
+    def _copy_to_host(inputs: dict[str, Any], head: HeadCall | None) -> dict[str, Any]:
+        """Return the inputs with those in `READ` on the host, copied in one transfer with the head's labels.
 
         The batch was on the host a moment ago, but the step may have changed it since, in ways that leave no trace.
         """
@@ -220,13 +246,12 @@ class ShardedBackbone:
     def _run(
         self, module: Any, forward: Callable[..., Any], inputs: dict[str, Any], packing: Packing, rules: object
     ) -> ModelOutput:
-        """The backbone's output for this rank's tokens."""
+        """Shard the inputs, and return the backbone's output for this rank's tokens."""
         local_inputs = model_inputs.sharded(inputs, packing, self.model.config)
-        if self._vision_encoders is not None and self._vision_encoders.ties and "inputs_embeds" in local_inputs:
+        if self._vision_encoders is not None and self._vision_encoders.graph_links and "inputs_embeds" in local_inputs:
             embeddings = local_inputs["inputs_embeds"]
-            local_inputs["inputs_embeds"] = embeddings + torch.stack(self._vision_encoders.ties).sum().to(
-                embeddings.dtype
-            )
+            zero = torch.stack(self._vision_encoders.graph_links).sum()  # so that backward reaches the vision encoder
+            local_inputs["inputs_embeds"] = embeddings + zero.to(embeddings.dtype)
         running = Running(packing, self._attend, rules if isinstance(rules, Rule) else None)
         if isinstance(rules, Mapping):
             local_inputs["attention_mask"] = {name: rule and ShardedMask(running, rule) for name, rule in rules.items()}
@@ -243,13 +268,15 @@ class ShardedBackbone:
                 stack.callback(setattr, module, "pooler", pooler)
             return self._run_backbone(forward, **local_inputs)
 
-    def _outputs(self, module: Any, local: ModelOutput, packing: Packing, head: Crossing | None) -> Any:
-        """The whole batch's output, which is gathered when it is read."""
+    def _outputs(self, module: Any, local: ModelOutput, packing: Packing, head: HeadCall | None) -> Any:
+        """Return the whole batch's output, whose fields are gathered when they are read."""
         lazy: dict[str, Callable[[], Any]] = {
-            name: cache(self.later(partial(_gathered, packing, name, value))) for name, value in local.items()
+            name: cache(self.deferred(partial(_gathered, packing, name, value))) for name, value in local.items()
         }
         if child_table(module).get("pooler") is not None:
-            lazy["pooler_output"] = self.later(lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True)
+            lazy["pooler_output"] = self.deferred(
+                lambda: _pooled(module, lazy["last_hidden_state"]()), uses_weights=True
+            )
         if head is not None:
             head.packing, head.local, head.lazy = packing, local, lazy
         if head is not None and not head.whole:  # the head runs on one token, and only the rest of its output is used
@@ -260,10 +287,14 @@ class ShardedBackbone:
         output = ShardedOutput(type(local), {}, lazy)
         return output if self.is_lazy else output.gathered()
 
-    def later(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
-        """`fn`, as it would run now: with the present autocast and gradient modes, and the root's parameters."""
+    def deferred(self, fn: Callable[..., Any], uses_weights: bool = False) -> Callable[..., Any]:
+        """Bind `fn` to the present autocast and gradient modes, to be called later with the FSDP root's parameters.
+
+        With `uses_weights`, calling it after an optimizer step is an error.
+        """
         autocast = current_autocast(next(self.model.parameters()).device.type)
-        with_grad, updates = torch.is_grad_enabled(), self.fsdp_root.updates
+        with_grad = torch.is_grad_enabled()
+        updates = self.fsdp_root.updates
 
         def run(*args: Any) -> Any:
             if uses_weights and self.fsdp_root.updates != updates:
@@ -275,6 +306,7 @@ class ShardedBackbone:
         return torch.compiler.disable(run)
 
     def wants_dict(self, inputs: dict[str, Any]) -> bool:
+        """Remove `return_dict` from the inputs, and return its value or the config's."""
         given = inputs.pop("return_dict", None)
         return self.model.config.return_dict if given is None else given
 
@@ -286,12 +318,13 @@ def _pooled(backbone: Any, hidden: Tensor) -> Tensor:
 
 
 def _gathered(packing: Packing, name: str, value: Any) -> Any:
+    """All-gather one field of the backbone's output into the batch's shape."""
     if isinstance(value, tuple):
         return tuple(None if part is None else _gathered(packing, name, part) for part in value)
     tokens = packing.rows
     if name in ("last_hidden_state", "hidden_states", "router_logits") and isinstance(value, Tensor):
         if value.ndim >= 3 and value.shape[:2] == (1, tokens):
             return packing.gather(value[0])
-        if value.ndim == 2 and len(value) == tokens:
+        if value.ndim == 2 and len(value) == tokens:  # router logits, whose batch and tokens are flattened
             return packing.gather(value).flatten(0, 1)
     raise UnsupportedModelError(f"its output {name} does not hold one entry a token, and so cannot be gathered")

@@ -1,4 +1,8 @@
-"""Describe a transformers model. All that lit_cp infers from a family's names and structure is inferred here."""
+"""Infer the model spec of a transformers model from its structure, signatures and names.
+
+There is no table of families, so a new one usually works as it is. The price is that the rules here can be wrong, which
+is why the model check (`verify.py`) verifies the result. A family that is misread is mended here.
+"""
 
 import inspect
 import re
@@ -17,39 +21,55 @@ from lit_cp.parallel.model_spec import Block, Mixer, ModelSpec
 from lit_cp.parallel.modules import is_stack, outermost
 from lit_cp.parallel.tensor_parallel import FUSED, STYLES, Region, Style, regions_of
 
+# Class names of modules that mix tokens by some other means than attention.
 _OTHER_MIXERS = re.compile(
     r"Mamba|Mixer|ShortConv|Recurrent|Rglru|Rwkv.*(Attention|FeedForward)|LSTM|GRU|Delta|Linear.*Att|Lightning"
 )
 
 
 def describe(model: PreTrainedModel) -> ModelSpec:
-    """Needs no weights. The model check proves what this claims."""
+    """Return the model spec: backbones, layers, vision encoder, head and tensor-parallel regions. Needs no weights."""
     try:
-        backbones, config = _backbones(model), model.config.get_text_config()
+        backbones = _backbones(model)
+        config = model.config.get_text_config()
     except NotImplementedError:  # it does not say where its embeddings are
         return ModelSpec(model, ())
-    others = vision_encoders_in(model)
+    vision_parts = vision_encoders_in(model)
     stacks = [stack for _, stack in outermost(model, is_stack)]
-    places = {layer: index for stack in stacks for index, layer in enumerate(stack)}
-    decoder = describe_stacks((stack for stack in stacks if stack not in others), partial(_block, config, places))
-    tower = describe_stacks((stack for stack in stacks if stack in others), bare_block)
-    regions = tuple(_regions(model, {mixer.module: mixer for s in decoder for block in s for mixer in block.mixers}))
-    outer = (child for backbone in backbones for child in backbone.children() if not any(child.children()))
-    norms = tuple(child for child in outer if _is_norm(child) and _takes_one_tensor(child))
+    indices = {layer: index for stack in stacks for index, layer in enumerate(stack)}
+    decoder = describe_stacks(
+        (stack for stack in stacks if stack not in vision_parts), partial(_block, config, indices)
+    )
+    vision_stacks = describe_stacks((stack for stack in stacks if stack in vision_parts), bare_block)
+    mixers = [mixer for stack in decoder for block in stack for mixer in block.mixers]
+    regions = tuple(_regions(model, {mixer.module: mixer for mixer in mixers}))
+    norms = _norms_outside_layers(backbones)
     head = describe_head(model, backbones)
-    attentions = [m.module for stack in decoder for block in stack for m in block.mixers if m.kind == "attention"]
-    looks_back = not attentions or any(getattr(part, "is_causal", True) for part in attentions)
-    causal = looks_back and getattr(config, "is_causal", True)
-    return ModelSpec(model, decoder, backbones, tower, head, regions, repeatable=True, norms=norms, causal=bool(causal))
+    causal = _is_causal(mixers, config)
+    return ModelSpec(
+        model, decoder, backbones, vision_stacks, head, regions, repeatable=True, norms=norms, causal=causal
+    )
 
 
 def vision_encoders_in(model: PreTrainedModel) -> set[nn.Module]:
-    """With all their parts."""
+    """Return the model's vision and audio encoders, with all their submodules."""
     return {part for other in model.modules() if _is_vision_encoder(other, model) for part in other.modules()}
 
 
+def _norms_outside_layers(backbones: tuple[nn.Module, ...]) -> tuple[nn.Module, ...]:
+    leaves = (child for backbone in backbones for child in backbone.children() if not any(child.children()))
+    return tuple(child for child in leaves if _is_norm(child) and _takes_one_tensor(child))
+
+
+def _is_causal(mixers: list[Mixer], config: PreTrainedConfig) -> bool:
+    """A model is causal unless its config, or every one of its attention modules, says otherwise."""
+    attentions = [mixer.module for mixer in mixers if mixer.kind == "attention"]
+    looks_back = not attentions or any(getattr(part, "is_causal", True) for part in attentions)
+    return bool(looks_back and getattr(config, "is_causal", True))
+
+
 def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:
-    """The parts of `model`, or the model itself, that turn tokens into hidden states."""
+    """Find the parts of `model`, or the model itself, that turn tokens into hidden states, outermost first."""
     return tuple(
         part
         for part in model.modules()
@@ -61,15 +81,16 @@ def _backbones(model: PreTrainedModel) -> tuple[nn.Module, ...]:
 
 
 def _is_vision_encoder(part: nn.Module, model: PreTrainedModel) -> bool:
-    """A model inside the model, with a config of its own, that never sees the tokens' embeddings."""
+    """Say whether `part` is an inner model, with a config of its own, that does not hold the token embeddings."""
     if not isinstance(part, PreTrainedModel) or model.get_input_embeddings() in part.modules():
         return False
     return type(part.config) not in (type(model.config), type(model.config.get_text_config()))
 
 
-def _block(config: PreTrainedConfig, places: dict[nn.Module, int], layer: nn.Module, kind: nn.Module) -> Block:
+def _block(config: PreTrainedConfig, indices: dict[nn.Module, int], layer: nn.Module, kind: nn.Module) -> Block:
+    """Sort a layer's children into mixers, experts, norms and MLPs, and count the work of a token."""
     children = [part for child in layer.children() for part in (child if type(child) is nn.ModuleList else [child])]
-    mixers = tuple(_mixer(part, config, places[layer]) for child in children for part in _mixers_in(child))
+    mixers = tuple(_mixer(part, config, indices[layer]) for child in children for part in _mixers_in(child))
     rest = [child for child in children if not any(mixer.module in child.modules() for mixer in mixers)]
     experts = tuple(child for child in rest if _routes(child) or child is getattr(layer, "experts", None))
     token_wise = [child for child in rest if child not in experts and _takes_one_tensor(child)]
@@ -78,33 +99,41 @@ def _block(config: PreTrainedConfig, places: dict[nn.Module, int], layer: nn.Mod
 
     block = bare_block(layer, kind)
     routed = [p for name, p in layer.named_parameters() if re.search(r"(^|\.)experts\.", name) and p.ndim >= 2]
+    # A token is multiplied by only `chosen` of the experts.
     chosen = _setting(config, "num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts") or 1
-    share = chosen / (_setting(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
-    active = block.active_parameters - (1 - share) * sum(p.numel() for p in routed)
+    active_fraction = chosen / (_setting(config, "num_local_experts", "num_experts", "n_routed_experts") or chosen)
+    active = block.active_parameters - (1 - active_fraction) * sum(p.numel() for p in routed)
     width = block.width + (chosen - 1) * sum(p.shape[-2] for p in routed if p.ndim == 3)
     stacked = tuple(part for holder in experts for part in holder.modules() if _is_stacked(part))
     return Block(layer, kind, width, active, mixers, norms, mlps, experts, stacked, chosen if stacked else 0)
 
 
 def _is_stacked(module: nn.Module) -> bool:
-    """Whether it is behind transformers' interface for experts, and holds nothing but one entry for each of them."""
+    """Say whether it is behind transformers' experts interface, and holds only parameters with a row an expert."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    sizes = {x.shape[:1] if "." not in name and isinstance(x, nn.Parameter) else None for name, x in tensors.items()}
-    return hasattr(module, "has_gate") and sizes == {(getattr(module, "num_experts", None),)}
+    if not hasattr(module, "has_gate") or not tensors:
+        return False
+    experts = getattr(module, "num_experts", None)
+    return all(
+        "." not in name and isinstance(x, nn.Parameter) and x.shape[:1] == (experts,) for name, x in tensors.items()
+    )
 
 
 def _mixers_in(module: nn.Module) -> Iterator[nn.Module]:
-    """The innermost modules that are handed the mask, or that are known to mix tokens without it."""
+    """Find the innermost modules that are handed the mask, or that are known to mix tokens without it."""
     if _mixer_kind(module) != "attention":
         yield module
     elif inner := [part for child in module.children() for part in _mixers_in(child)]:
         yield from inner
-    elif "attention_mask" in _parameters(module):
+    elif "attention_mask" in _forward_arguments(module):
         yield module
 
 
 def _mixer_kind(module: nn.Module) -> Literal["attention", "convolution", "scan", "unknown"]:
-    """If it is a mixer."""
+    """Say what kind of mixer the module is, if it is one: "attention" also stands for a module that is none.
+
+    A scan or a convolution is "unknown" if its modeling file has no function for it that the SSM patches replace.
+    """
     convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
     if hasattr(module, "A_log") or (convolves and any(hasattr(child, "A_log") for child in module.children())):
         return "scan" if "scan" in ssm_patches_of(module) else "unknown"
@@ -112,16 +141,15 @@ def _mixer_kind(module: nn.Module) -> Literal["attention", "convolution", "scan"
         return "convolution" if "convolution" in ssm_patches_of(module) else "unknown"
     if "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names:
         return "attention"
-    is_leaf = not any("attention_mask" in _parameters(child) for child in module.children())
+    is_leaf = not any("attention_mask" in _forward_arguments(child) for child in module.children())
     name = type(module).__name__
-    return (
-        "unknown"
-        if is_leaf and _OTHER_MIXERS.search(name) and not re.search("Norm|MLP|Mlp|LSTMFeedForward", name)
-        else "attention"
-    )
+    if is_leaf and _OTHER_MIXERS.search(name) and not re.search("Norm|MLP|Mlp|LSTMFeedForward", name):
+        return "unknown"
+    return "attention"
 
 
 def _mixer(module: nn.Module, config: PreTrainedConfig, index: int) -> Mixer:
+    """Describe a mixer of the layer at `index`, with its heads and window if it is attention."""
     if (kind := _mixer_kind(module)) != "attention":
         return Mixer(module, kind)
     own = getattr(module, "config", config)
@@ -130,6 +158,7 @@ def _mixer(module: nn.Module, config: PreTrainedConfig, index: int) -> Mixer:
     head_dim = _setting(module, "qk_head_dim", "head_dim") or _setting(own, "hidden_size") // max(heads, 1)
     layer_types = getattr(config, "layer_types", None) or []
     slides = index >= len(layer_types) or layer_types[index] == "sliding_attention"
+    dropout = getattr(module, "attention_dropout", None)
     return Mixer(
         module,
         kind,
@@ -139,11 +168,12 @@ def _mixer(module: nn.Module, config: PreTrainedConfig, index: int) -> Mixer:
         window=(slides and _setting(config, "sliding_window")) or None,
         value_dim=_setting(module, "v_head_dim"),
         softcap=bool(getattr(module, "attn_logit_softcapping", None)),
-        dropout=isinstance(rate := getattr(module, "attention_dropout", None), float) and rate > 0,
+        dropout=isinstance(dropout, float) and dropout > 0,
     )
 
 
 def _routes(module: nn.Module) -> bool:
+    """Say whether it holds experts or a router, by their names or by a stacked weight."""
     names = (name for name, _ in module.named_modules())
     return any(re.search("expert|router", name) for name in names) or any(p.ndim > 2 for p in module.parameters())
 
@@ -154,28 +184,31 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _projections(module: nn.Module) -> list[nn.Module]:
-    """One with an adapter counts once."""
+    """Find the modules that have a matrix as their weight. One with an adapter counts once."""
     found = outermost(module, lambda part: getattr(getattr(part, "weight", None), "ndim", 0) == 2)
     return [part for _, part in found]
 
 
 def _takes_one_tensor(module: nn.Module) -> bool:
-    needed = [p for p in _parameters(module).values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    needed = [p for p in _forward_arguments(module).values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     return len(needed) == 1
 
 
-def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
-    """Of its forward, without self."""
+def _forward_arguments(module: nn.Module) -> dict[str, inspect.Parameter]:
+    """Return the parameters of the module's `forward`, without `self`."""
     return dict(list(inspect.signature(type(module).forward).parameters.items())[1:])
 
 
 def _setting(holder: object, *names: str) -> int:
-    """The first of these whole numbers that is set, or 0."""
+    """Return the first of these attributes that is an integer other than 0, or else 0."""
     return next((value for name in names if type(value := getattr(holder, name, None)) is int and value), 0)
 
 
 def _regions(model: PreTrainedModel, mixers: dict[nn.Module, Mixer]) -> Iterator[Region]:
-    """Embeddings, the output head and experts stay whole on each tensor rank: a sharded head would untie weights."""
+    """Find the tensor-parallel regions of the layers, from the model's `tp_plan`.
+
+    Embeddings, the output head and experts stay whole on each tensor rank: a sharded head would untie weights.
+    """
     plan = {pattern: style for pattern, style in (model.tp_plan or {}).items() if style in STYLES}
     head = model.get_output_embeddings()
     for region in regions_of(model, plan):
@@ -186,7 +219,10 @@ def _regions(model: PreTrainedModel, mixers: dict[nn.Module, Mixer]) -> Iterator
 
 
 def _without_gather(region: Region) -> dict[str, Style]:
-    """transformers gathers the output of a fused gate and up projection. Sharded by halves, it need not be."""
+    """Return the region's styles, without the all-gather that transformers plans after a fused gate and up projection.
+
+    With each half of the weight sharded by itself, none is needed.
+    """
     is_gathered = region.styles == {"gate_up_proj": "colwise_gather_output", "down_proj": "rowwise_split_input"}
     if is_gathered and "chunk" in inspect.unwrap(type(region.module).forward).__code__.co_names:
         return {"gate_up_proj": FUSED, "down_proj": "rowwise"}

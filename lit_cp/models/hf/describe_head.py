@@ -1,6 +1,12 @@
-"""Describe a language-model head, by watching the model's own forward turn made-up hidden states into logits."""
+"""Describe a language-model head, by watching the model's own forward turn made-up hidden states into logits.
+
+Families scale and softcap their logits in the model's `forward`, each under config names of its own. The fused loss
+must do the same, so it is measured: a copy of the model runs with stubs for its backbone, its output embeddings and its
+loss function, which record what passes between them. No weight is read.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +22,7 @@ _VALUES = torch.tensor([2.0**-10, 2.0**40, -0.5, 3.0, -12.0, 48.0], dtype=torch.
 
 
 class _BackboneOutput:
-    """Has the hidden states, and None for whatever else a head asks for."""
+    """Stands in for a backbone's output: it has the hidden states, and None for whatever else a head asks for."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden
@@ -28,10 +34,13 @@ class _BackboneOutput:
         return None
 
 
-def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> Head | None:
-    """None if there is no such head, or if a causal model computes its loss without asking its `loss_function`."""
+def describe_head(model: PreTrainedModel, backbones: tuple[nn.Module, ...]) -> Head | None:
+    """Describe the model's language-model head.
+
+    Returns None if there is none, or if a causal model computes its loss without calling its `loss_function`.
+    """
     module = model.get_output_embeddings()
-    if module is None or not boundary or boundary[0] is model:
+    if module is None or not backbones or backbones[0] is model:
         return None
     weight = getattr(module, "weight", None)
     shape = tuple(weight.shape) if isinstance(weight, Tensor) else (0, 0)
@@ -42,7 +51,7 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
     is_masked = stock.__qualname__.endswith("ForMaskedLM.forward")
     try:
         with probing(model), torch.no_grad():
-            seen = _watch(model, boundary, stock)
+            seen = _watch(model, backbones, stock)
     except Exception:
         return Head(module, shape, takes_tiles=False, is_masked=is_masked)
     if is_masked:
@@ -50,34 +59,42 @@ def describe_head(model: PreTrainedModel, boundary: tuple[nn.Module, ...]) -> He
         return Head(module, shape, takes_tiles, is_masked=True, asks_for_loss="logits" in seen)
     if "logits" not in seen:
         return None
-    is_simple = is_stock and _is_bare_linear(module) and _holds_nothing_else(model, boundary[0], module)
-    return Head(module, shape, is_stock, _fit(module, **seen) if is_simple else None)
+    is_simple = is_stock and _is_bare_linear(module) and _holds_nothing_else(model, backbones[0], module)
+    return Head(module, shape, is_stock, _fit_projection(module, **seen) if is_simple else None)
 
 
-def _watch(model: PreTrainedModel, boundary: tuple[nn.Module, ...], forward: Any) -> dict[str, Any]:
-    """What the backbone gave, what the head took and gave, and what the loss took."""
+def _watch(model: PreTrainedModel, backbones: tuple[nn.Module, ...], forward: Callable[..., Any]) -> dict[str, Any]:
+    """Run `forward` on a stubbed copy of the model, and return the tensors that it passed on.
+
+    "hidden" is what the backbone gave, "taken" and "raw" are the input and the output of the output embeddings, and
+    "logits" is what the loss function got. A key is missing if that stub was not called.
+    """
     copies: dict[nn.Module, Any] = {}
     copy = structure(model, copies, keep_hooks=False).train()
-    inside = set(copies[boundary[0]].modules())
+    inside = set(copies[backbones[0]].modules())
     for part in copy.modules():
-        vars(part).pop("forward", None)
-        for table in tensor_tables(part) if part not in inside else ():
+        vars(part).pop("forward", None)  # a wrapper would call the real module
+        if part in inside:
+            continue
+        for table in tensor_tables(part):  # the real ones may be sharded, or on another device
             table.update({n: torch.zeros(()).expand(x.shape) for n, x in table.items() if x is not None})
     config = model.config.get_text_config()
     vocabulary, width = copy.get_output_embeddings().weight.shape
     seen: dict[str, Any] = {"hidden": _VALUES.float().repeat(_TOKENS * width)[: _TOKENS * width].view(1, _TOKENS, -1)}
 
     def head(taken: Tensor) -> Tensor:
-        seen["taken"], seen["raw"] = taken, _VALUES.repeat(1, _TOKENS, vocabulary // len(_VALUES) + 1)[..., :vocabulary]
+        seen["taken"] = taken
+        seen["raw"] = _VALUES.repeat(1, _TOKENS, vocabulary // len(_VALUES) + 1)[..., :vocabulary]
         return seen["raw"].clone()
 
     def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         seen["logits"] = logits
         return torch.zeros(())
 
-    for backbone in boundary:
+    for backbone in backbones:
         copies[backbone].forward = lambda *args, **kwargs: _BackboneOutput(seen["hidden"].clone())
-    copy.get_output_embeddings().forward, copy.loss_function = head, loss
+    copy.get_output_embeddings().forward = head
+    copy.loss_function = loss
     ids = torch.zeros(1, _TOKENS, dtype=torch.long)
     routers = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
     forward(copy, input_ids=ids, labels=ids, **routers)
@@ -89,20 +106,29 @@ def _is_bare_linear(module: nn.Module) -> bool:
 
 
 def _holds_nothing_else(model: nn.Module, backbone: nn.Module, head: nn.Module) -> bool:
+    """Say whether all the model's tensors are in its backbone or its head, and its `forward` is not wrapped."""
     others = set(model.modules()) - {*backbone.modules(), head}
     return "forward" not in vars(model) and not any(table for part in others for table in tensor_tables(part))
 
 
-def _fit(linear: nn.Linear, hidden: Tensor, logits: Tensor, taken: Any = None, raw: Any = None) -> Projection | None:
-    """The tiny first value gives the scale, and the huge second one the softcap. The others must then agree."""
-    if raw is None or taken.shape != hidden.shape or logits.shape != raw.shape or raw.shape[-1] < len(_VALUES):
+def _fit_projection(
+    linear: nn.Linear, hidden: Tensor, logits: Tensor, taken: Tensor | None = None, raw: Tensor | None = None
+) -> Projection | None:
+    """Fit `logits = softcap * tanh(scale * raw / softcap)` to what `_watch` saw, or return None if that does not fit.
+
+    The tiny first value gives the scale, and the huge second one the softcap. The others must then agree.
+    """
+    if raw is None or taken is None:
         return None
-    before, logits = float(taken.flatten()[0] / hidden.flatten()[0]), logits.double()
-    if not torch.allclose(taken.float(), before * hidden, rtol=1e-6, atol=0) or (
-        before != 1 and linear.bias is not None
-    ):
+    if taken.shape != hidden.shape or logits.shape != raw.shape or raw.shape[-1] < len(_VALUES):
         return None
-    tiny, huge = (logits[0, 0, :2] / _VALUES[:2]).tolist()
+    logits = logits.double()
+    input_scale = float(taken.flatten()[0] / hidden.flatten()[0])
+    if not torch.allclose(taken.float(), input_scale * hidden, rtol=1e-6, atol=0):
+        return None
+    if input_scale != 1 and linear.bias is not None:  # it cannot be moved past the bias
+        return None
+    tiny, huge = (logits[0, 0, :2] / _VALUES[:2]).tolist()  # the factors by which those two values changed
     softcap = None if math.isclose(tiny, huge, rel_tol=1e-6) else huge * float(_VALUES[1])
     if not 0 < tiny < math.inf or not 0 < (softcap or 1) < math.inf or (softcap or math.inf) <= logits[0, 0, 0]:
         return None
@@ -110,4 +136,4 @@ def _fit(linear: nn.Linear, hidden: Tensor, logits: Tensor, taken: Any = None, r
     expected = scale * raw if softcap is None else softcap * torch.tanh(scale * raw / softcap)
     if not torch.allclose(logits, expected, rtol=1e-6, atol=0):
         return None
-    return Projection(linear, float(f"{before * scale:.12g}"), softcap)
+    return Projection(linear, float(f"{input_scale * scale:.12g}"), softcap)

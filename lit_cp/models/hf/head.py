@@ -1,7 +1,10 @@
 """The head of a sharded language model: it keeps the hidden states sharded, and never forms full logits for a loss.
 
-A head that is a weight gets the fused loss. Any other turns a tile into logits by the model's own forward, around a
-backbone that merely returns the tile, so that adapters and the like apply without lit_cp knowing of them.
+At long context the logits, `[tokens, vocabulary]`, would be the largest tensor of a step. So the model's own forward is
+given one token's hidden state, and its `loss_function` is replaced by one that computes the loss of this rank's tokens
+in tiles, and all-reduces it. A head that is a weight gets the fused loss. Any other turns a tile into logits by the
+model's own forward, around a backbone that merely returns the tile, so that adapters and the like apply without lit_cp
+knowing of them. Where neither is possible, the head runs on the gathered sequence, with a warning.
 """
 
 import operator
@@ -20,7 +23,7 @@ from lit_cp.compat.torch_compat import hook_tables, tree_leaves
 from lit_cp.distributed.rank_sync import brief
 from lit_cp.loss.cross_entropy import FusedLoss
 from lit_cp.models.hf.aux_loss import takes_local_logits
-from lit_cp.models.hf.backbone import CROSSING, Crossing, ShardedBackbone
+from lit_cp.models.hf.backbone import HEAD_CALL, HeadCall, ShardedBackbone
 from lit_cp.parallel.dry_run import Call, difference
 from lit_cp.parallel.layers import Setting
 from lit_cp.parallel.model_spec import Head
@@ -32,8 +35,8 @@ _TRIAL_TOKENS = 24
 
 
 @dataclass(kw_only=True)
-class _Pass(Crossing):
-    """One call of the model."""
+class _ModelCall(HeadCall):
+    """One call of the model, with what is needed to compute its logits later."""
 
     forward: Callable[..., Any]
     adapters: object = None  # which were active on the head
@@ -55,12 +58,15 @@ class ShardedHead:
     def __init__(self, head: Head, backbone: ShardedBackbone, setting: Setting) -> None:
         self.trained_tokens = 0  # labels that have entered a differentiable loss; the strategy reads and resets it
         self.saw_labels = False
-        self._head, self._backbone, self._setting, self._model = head, backbone, setting, backbone.model
+        self._head = head
+        self._backbone = backbone
+        self._setting = setting
+        self._model = backbone.model
         self._fused = None if head.projection is None else FusedLoss(head.projection, setting.loss_tile)
         if self._fused is not None and setting.fusion is not None:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
         self._sums_routers = head.takes_tiles and takes_local_logits(self._model)
-        self._tried: set[bool] = set()  # with and without gradients
+        self._verified_modes: set[bool] = set()  # the gradient modes in which the fused loss has been compared
         self._has_warned = False  # of full logits
         self._stock_loss = ForMaskedLMLoss if head.is_masked else ForCausalLMLoss
         if self._model.loss_function is self._stock_loss:
@@ -68,6 +74,7 @@ class ShardedHead:
         wrap_forward(self._model, torch.compiler.disable(self._forward))
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The wrapper on the model's forward. In its output, the logits are computed only if they are read."""
         if not self._backbone.is_sharded:
             return forward(*args, **kwargs)
         inputs = by_name(forward, args, kwargs)
@@ -75,23 +82,28 @@ class ShardedHead:
         takes_tiles = self._head.takes_tiles and self._backbone.is_lazy and self._model.loss_function == self._loss
         labels = [x for name in ("labels", "shift_labels") if isinstance(x := inputs.get(name), Tensor)]
         whole = keeps_some or not takes_tiles
-        call = _Pass(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
+        call = _ModelCall(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
         if call.whole:
             if not keeps_some and not self._has_warned:
                 self._has_warned = True
                 self._setting.warn(full_logits_warning(self._model, self._why_not_tiled()))
-            with holding(CROSSING, call):
+            with holding(HEAD_CALL, call):
                 output = forward(*args, **kwargs)
             loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
             if inputs.get("labels") is not None and loss is not None and not keeps_some:
-                self._count(call.packing.labelled(self._targets(call.on_host[inputs["labels"]]))[2], loss)
+                _, _, count = call.packing.labelled(self._targets(call.on_host[inputs["labels"]]))
+                self._count_trained(count, loss)
             return output
 
-        wants_dict, call.sums_routers = self._backbone.wants_dict(inputs), self._sums_routers
+        wants_dict = self._backbone.wants_dict(inputs)
+        call.sums_routers = self._sums_routers
+        # A model that computes its own loss would do so from the one token that its head is given.
         withheld = None if self._head.asks_for_loss else inputs.pop("labels", None)
-        with holding(CROSSING, call):
+        with holding(HEAD_CALL, call):
             output = forward(**inputs, return_dict=True)
-            eager = dict(output) | ({} if withheld is None else {"loss": self._loss(output.logits, withheld, 0)})
+            eager = dict(output)
+            if withheld is not None:
+                eager["loss"] = self._loss(output.logits, withheld, 0)
 
         def logits() -> Tensor:
             return call.packing.gather(self._logits(call, call.local.last_hidden_state)[0])
@@ -101,10 +113,10 @@ class ShardedHead:
             mine = values.new_zeros(call.packing.rows).index_copy(0, rows, values)
             return call.packing.gather(mine, zero_is_exact=True).clone()  # FSDP warns of a view
 
-        later = partial(self._backbone.later, uses_weights=True)
+        deferred = partial(self._backbone.deferred, uses_weights=True)
         lazy = {name: value for name, value in call.lazy.items() if name in ("hidden_states", "router_logits")}
-        lazy["logits"] = later(logits)
-        sharded = ShardedOutput(type(output), eager, lazy, later(log_probs), self._lazy_logits(call))
+        lazy["logits"] = deferred(logits)
+        sharded = ShardedOutput(type(output), eager, lazy, deferred(log_probs), self._lazy_logits(call))
         return sharded if wants_dict else sharded.to_tuple()
 
     def _why_not_tiled(self) -> str:
@@ -116,24 +128,36 @@ class ShardedHead:
             return "fully_shard was applied to a part of it outside its layers"
         return "its loss_function is not transformers' standard one"
 
-    def _lazy_logits(self, call: _Pass) -> LazyLogits:
-        packing, has_grad = call.packing, torch.is_grad_enabled()
+    def _lazy_logits(self, call: _ModelCall) -> LazyLogits:
+        """Describe this call's logits for losses that compute them tile by tile."""
+        packing = call.packing
+        has_grad = torch.is_grad_enabled()
         autocast = current_autocast(packing.device.type)
 
-        def of(tile: Tensor) -> Tensor:
+        def logits_of(tile: Tensor) -> Tensor:
             with autocast(), torch.set_grad_enabled(has_grad):
                 return self._logits(call, tile)
 
-        # The gate opens in the reader's gradient mode, so that backward finds even a frozen teacher's head gathered.
-        with_weights = partial(self._backbone.fsdp_root, self._backbone.later(operator.call, uses_weights=True))
+        # The FSDP root gathers in the reader's gradient mode, so that backward finds even a frozen teacher's head.
+        with_weights = partial(self._backbone.fsdp_root, self._backbone.deferred(operator.call, uses_weights=True))
         hidden = call.local.last_hidden_state
-        deal = (
+        # Equal for two calls that give every rank the same tokens.
+        token_assignment = (
             packing.kept.numpy().tobytes(),
             packing.layout.facts("a forward pass"),
             hidden.shape[1],
-            packing.shares is None,
+            packing.sequence_group is None,
         )
-        return LazyLogits(hidden, packing, self._setting.loss_tile, has_grad, deal, of, with_weights, self._parameters)
+        return LazyLogits(
+            hidden,
+            packing,
+            self._setting.loss_tile,
+            has_grad,
+            token_assignment,
+            logits_of,
+            with_weights,
+            self._parameters,
+        )
 
     def _loss(
         self,
@@ -145,9 +169,9 @@ class ShardedHead:
         shift_labels: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:
-        """Stands in for transformers' loss, and returns the whole batch's on every rank."""
-        call = CROSSING.get()
-        if not isinstance(call, _Pass) or call.whole:
+        """Stand in for transformers' loss, and return the whole batch's on every rank. Sharded, it ignores `logits`."""
+        call = HEAD_CALL.get()
+        if not isinstance(call, _ModelCall) or call.whole:
             return self._stock_loss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels=shift_labels
             )
@@ -156,17 +180,18 @@ class ShardedHead:
         else:
             targets = call.on_host.get(shift_labels, shift_labels)
         _, total, count = self._log_probs(call, targets.masked_fill(targets == ignore_index, IGNORED), summed=True)
-        self._count(count, total)
+        self._count_trained(count, total)
         divisor = max(count, 1) if num_items_in_batch is None else num_items_in_batch
         return -call.packing.total(total) / divisor
 
     def _targets(self, labels: Tensor, ignored: int = IGNORED) -> Tensor:
+        """Return the token that each position predicts."""
         return labels if self._head.is_masked else next_tokens(labels, ignored)
 
     def _log_probs(
-        self, call: _Pass, targets: Tensor, summed: bool, temperature: float = 1.0
+        self, call: _ModelCall, targets: Tensor, summed: bool, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor, int]:
-        """This rank's labelled rows, their log-probabilities or the sum, and the whole batch's number of labels."""
+        """Return this rank's labelled rows, their log-probabilities or the sum, and the batch's number of labels."""
         rows, mine, count = call.packing.labelled(targets, self._vocabulary())
         hidden = call.local.last_hidden_state.index_select(1, rows)
         if (fused := self._fused_loss(call, hidden)) is not None:
@@ -175,11 +200,13 @@ class ShardedHead:
         return rows, values.sum() if summed else values, count
 
     def _vocabulary(self) -> int | None:
-        """From the weight, since peft swaps in_features and out_features in its copy of a tied head."""
+        """Read the vocabulary from the weight: peft swaps in_features and out_features in its copy of a tied head."""
         weight = getattr(self._head.module, "weight", None)
         return weight.shape[0] if isinstance(weight, Tensor) and hasattr(self._head.module, "out_features") else None
 
-    def _in_tiles(self, call: _Pass, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _in_tiles(self, call: _ModelCall, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Compute the targets' log-probabilities through the model's own forward, one tile at a time."""
+
         def of_tile(tile: Tensor, which: slice) -> Tensor:
             return log_probs_of(self._logits(call, tile), targets[None, which], temperature)
 
@@ -188,24 +215,29 @@ class ShardedHead:
         return tiled(of_tile, hidden, size, self._parameters())[0]
 
     def _parameters(self) -> list[Tensor]:
-        """Those that making logits may use."""
+        """List the parameters that making logits may use: all those outside the layers."""
         return list({p: None for part in self._backbone.outside_blocks for p in part.parameters(recurse=False)})
 
-    def _fused_loss(self, call: _Pass, hidden: Tensor) -> FusedLoss | None:
-        """If the head is still the bare weight that was described, and the fused loss has matched it here."""
+    def _fused_loss(self, call: _ModelCall, hidden: Tensor) -> FusedLoss | None:
+        """Return the fused loss, if the head is still the bare weight that was described.
+
+        At first use it is compared with the model's own head, and all ranks drop it if it differs on any.
+        """
         linear = self._model.get_output_embeddings()
         if linear is not self._head.module or any(hook_tables(linear)) or isinstance(linear.weight, DTensor):
             return None
-        if self._fused is not None and self._setting.tries_loss and torch.is_grad_enabled() not in self._tried:
-            self._tried.add(torch.is_grad_enabled())
-            if faults := [fault for fault in self._setting.together(self._try(self._fused, call, hidden)) if fault]:
+        if self._fused is not None and self._setting.tries_loss and torch.is_grad_enabled() not in self._verified_modes:
+            self._verified_modes.add(torch.is_grad_enabled())
+            by_rank = self._setting.together(self._fused_loss_fault(self._fused, call, hidden))
+            if faults := [fault for fault in by_rank if fault]:
                 self._fused = None
                 self._setting.warn(f"The loss is not fused, which is exact but slower, since {faults[0]}.")
         return self._fused
 
-    def _try(self, fused: FusedLoss, call: _Pass, like: Tensor) -> str | None:
-        """Compare with the model's own forward, on made-up hidden states, in two tiles."""
-        linear, generator = fused.projection.linear, torch.Generator().manual_seed(0)
+    def _fused_loss_fault(self, fused: FusedLoss, call: _ModelCall, like: Tensor) -> str | None:
+        """Compare the fused loss with the model's own forward, on made-up hidden states, in two tiles."""
+        linear = fused.projection.linear
+        generator = torch.Generator().manual_seed(0)
         hidden = torch.randn(_TRIAL_TOKENS, linear.in_features, generator=generator).to(like).requires_grad_()
         targets = torch.randint(linear.out_features, (_TRIAL_TOKENS,), generator=generator).to(like.device)
         fast = partial(replace(fused, tile=_TRIAL_TOKENS // 2 + 1), targets=targets, summed=True)
@@ -222,19 +254,22 @@ class ShardedHead:
             return f"it fails ({brief(error)})"
         return found and f"it differs from the model's own: {found}"
 
-    def _logits(self, call: _Pass, hidden: Tensor) -> Tensor:
+    def _logits(self, call: _ModelCall, hidden: Tensor) -> Tensor:
+        """Turn `[1, tokens, width]` into logits by the model's forward, whose backbone just returns `hidden`."""
         if call.adapters != self._adapters():
             raise ValueError(
                 "Logits are computed when they are read, and the adapters on the head have been switched since this "
                 "forward pass. Read them, or call token_log_probs, inside the same disable_adapter() block."
             )
-        with holding(CROSSING, Crossing(tile=type(call.local)(last_hidden_state=hidden))):
+        with holding(HEAD_CALL, HeadCall(tile=type(call.local)(last_hidden_state=hidden))):
             return call.forward(input_ids=hidden.new_zeros(hidden.shape[:2], dtype=torch.long), return_dict=True).logits
 
     def _adapters(self) -> object:
+        """Return a value that changes whenever peft's adapters on the head are switched or merged."""
         head = self._model.get_output_embeddings()
         return repr([getattr(head, name, None) for name in ("disable_adapters", "active_adapters", "merged")])
 
-    def _count(self, labels: int, loss: Tensor) -> None:
-        self.trained_tokens += labels * loss.requires_grad
-        self.saw_labels |= loss.requires_grad
+    def _count_trained(self, labels: int, loss: Tensor) -> None:
+        if loss.requires_grad:
+            self.trained_tokens += labels
+            self.saw_labels = True

@@ -1,4 +1,8 @@
-"""A backbone's inputs: which of them can be sharded, and each one's shard."""
+"""A backbone's inputs: which of them can be sharded, and each one's shard.
+
+An input is sharded only if it is known to hold one entry a token. Any other tensor is refused, since passing it on
+whole beside sharded tokens could give a wrong result without an error.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +26,7 @@ _DEEPSTACK = "deepstack_visual_embeds"  # for each of the first layers, a row fo
 
 
 def refuse_unshardable(inputs: Inputs, config: PreTrainedConfig) -> None:
+    """Raise for a KV cache, for attention weights, or unless there is just one of ids and embeddings."""
     if any(inputs.get(key) is not None for key in ("cache", "past_key_values", "cache_params")):
         raise CacheError(
             f"A sharded {config.model_type} model cannot train with a KV cache, as prefix tuning does. With gradients "
@@ -34,6 +39,7 @@ def refuse_unshardable(inputs: Inputs, config: PreTrainedConfig) -> None:
 
 
 def goes_beyond_text(inputs: Inputs) -> bool:
+    """Say whether there is a tensor input beside the text's, such as pixels."""
     return bool(_with_tensors(inputs) - _TEXT - CONSUMED)
 
 
@@ -42,12 +48,15 @@ def _with_tensors(inputs: Inputs) -> set[str]:
 
 
 def with_documents(inputs: Inputs, given: Mapping[str, Any]) -> Inputs:
-    """A head with no use for positions, as RWKV's, drops the inputs that say where packed documents start."""
+    """Restore the inputs that say where packed documents start. A head with no use for them, as RWKV's, drops them."""
     return inputs | {name: given.get(name) for name in ("position_ids", "cu_seq_lens_q") if inputs.get(name) is None}
 
 
 def take_rules(inputs: Inputs) -> Rule | Mapping[str, Rule | None] | None:
-    """The masks that a model made for its decoder. The padding that they were made from takes their place."""
+    """Return the mask rules that a model made for its decoder, if any: one, or one for each type of layer.
+
+    In `inputs`, the padding mask that they were made from takes their place.
+    """
     given = inputs.get("attention_mask")
     found = [x for x in (given.values() if isinstance(given, Mapping) else [given]) if isinstance(x, Rule)]
     if not found:
@@ -57,6 +66,7 @@ def take_rules(inputs: Inputs) -> Rule | Mapping[str, Rule | None] | None:
 
 
 def sharded(inputs: Inputs, packing: Packing, config: PreTrainedConfig) -> Inputs:
+    """Return the inputs for this rank's tokens, each as `[1, rows, ...]`."""
     if unknown := sorted(_with_tensors(inputs) - _PER_TOKEN - CONSUMED - {_DEEPSTACK}):
         raise UnshardableCallError(
             f"lit_cp cannot shard the {config.model_type} model's input {unknown}. Remove it from the call."
@@ -67,21 +77,27 @@ def sharded(inputs: Inputs, packing: Packing, config: PreTrainedConfig) -> Input
         if name not in CONSUMED
     }
     if inputs.get(_DEEPSTACK) is not None:
+        # For each token of an image, its row in the deepstack features.
         rows = inputs["visual_pos_masks"].flatten().cumsum(0).view(packing.shape) - 1
         mine = packing.shard(rows)[local["visual_pos_masks"]]
-        levels = inputs[_DEEPSTACK] if packing.shares is None else map(packing.shares.spread, inputs[_DEEPSTACK])
+        levels = (
+            inputs[_DEEPSTACK]
+            if packing.sequence_group is None
+            else map(packing.sequence_group.spread, inputs[_DEEPSTACK])
+        )
         local[_DEEPSTACK] = [level.index_select(0, mine) for level in levels]
     # With a mask, transformers does not take the jumps in a shard's positions for packed documents.
     mask = torch.ones(1, packing.rows, dtype=torch.bool, device=packing.device)
     return local | {
         "attention_mask": mask,
-        "position_ids": packing.position_ids,  # never a share: only mixers read them
+        "position_ids": packing.position_ids,  # not split by sequence parallelism: only mixers read them
         "use_cache": False,
         "return_dict": True,
     }
 
 
 def refuse_holes(packing: Packing) -> None:
+    """Raise for padding in the middle of a row, which is dropped here but passes through a scan on one device."""
     if packing.has_holes:
         raise ValueError(
             "A scan or a convolution cannot span padding in the middle of a row. Pad on the left or right only."
@@ -89,7 +105,10 @@ def refuse_holes(packing: Packing) -> None:
 
 
 def numbering_of(model: PreTrainedModel) -> Numbering:
-    """Without position_ids most families number every slot of a row. OPT and RoBERTa's kin skip padding."""
+    """Return the function that gives the family's default position ids.
+
+    Most families number every slot of a row. OPT, and RoBERTa and its kin, skip padding.
+    """
     tables = (getattr(part, "position_embeddings", None) for part in model.modules())
     padding = next((table.padding_idx for table in tables if isinstance(table, nn.Embedding)), None)
 
@@ -106,8 +125,12 @@ def numbering_of(model: PreTrainedModel) -> Numbering:
 
 @contextmanager
 def hooks_on_whole_rows(model: PreTrainedModel, ids: Tensor | None, packing: Packing) -> Iterator[None]:
-    """A hook on the embeddings sees the batch as on one device. NEFTune's scales its noise by the rows' length."""
-    holder = nn.ModuleList([embed := model.get_input_embeddings()])
+    """Let a user's hook on the embeddings see the batch as on one device. NEFTune's scales noise by the row length.
+
+    The whole batch is embedded here, with the hooks. Inside the context, the module returns this rank's shard of that.
+    """
+    embed = model.get_input_embeddings()
+    holder = nn.ModuleList([embed])  # the functions below look only at a module's parts
     if ids is None or not has_foreign_hooks(holder):
         yield
         return

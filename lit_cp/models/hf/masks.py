@@ -1,4 +1,9 @@
-"""What transformers' mask functions allow, read from the closures that they are composed of."""
+"""Read what transformers' mask functions allow from the closures that they are composed of.
+
+transformers describes a mask as a function of a query's and a key's index, built from a causal or bidirectional base
+and overlays. Evaluating it would take memory that is quadratic in the length, so its parts are recognised by name
+instead. A part that is not known is refused, never ignored.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -23,7 +28,10 @@ class Rule:
 
 
 def rule_of(function: Callable[..., Any], may_be_packed: bool) -> Rule:
-    """`may_be_packed` accepts the rule that keeps documents apart, which the layout does anyway."""
+    """Translate a mask function into a `Rule`, or raise `UnsupportedModelError`.
+
+    `may_be_packed` accepts the part that keeps documents apart, which the layout does anyway.
+    """
     name, held = _read(function)
     if name in ("causal_mask_function", "bidirectional_mask_function"):
         return Rule(causal=name.startswith("causal"))
@@ -51,7 +59,7 @@ def rule_of(function: Callable[..., Any], may_be_packed: bool) -> Rule:
 
 
 def _read(function: Callable[..., Any]) -> tuple[str, Any]:
-    """The name of what made the function, and the values that it was made with."""
+    """Return the name of what made the function, and the values that it was made with."""
     name = getattr(function, "__qualname__", type(function).__name__).split(".")[0]
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return f"the model's own {name}", {}

@@ -1,4 +1,9 @@
-"""Shard the layers that mix tokens outside attention: through their seams, or else on their gathered documents."""
+"""Shard the modules that mix tokens outside attention: scans, convolutions and other recurrences.
+
+A mixer of a known kind runs its own code on this rank's tokens, and the SSM patches (`ssm_patches.py`) bring in the
+state and the rows from other ranks. If it returns without having called them, it has seen only a shard, which is an
+error. Any other mixer runs on all-gathered documents, which is exact but saves nothing.
+"""
 
 import inspect
 from collections import Counter
@@ -22,21 +27,26 @@ from lit_cp.parallel.modules import holding, wrap_forward
 
 
 def shard_mixers(spec: ModelSpec, warn: Callable[[str], None]) -> None:
-    """Goes inside recomputation, and `hand_on_packing` outside it."""
+    """Wrap each mixer other than attention, and each layer that has one. Call this before activation checkpointing."""
     for part in spec.backbones[-1].modules():
         install_ssm_patches(part)
-    for mixer in {mixer.module: mixer for mixer in spec.mixers if mixer.kind != "attention"}.values():
+    by_module = {mixer.module: mixer for mixer in spec.mixers if mixer.kind != "attention"}  # layers may share one
+    for mixer in by_module.values():
         wrapper = partial(_on_documents if mixer.kind == "unknown" else _through_ssm_patches, mixer)
         wrap_forward(mixer.module, torch.compiler.disable(wrapper))
-        if "attention_mask" in (names := list(inspect.signature(mixer.module.forward).parameters)):
+        names = list(inspect.signature(mixer.module.forward).parameters)
+        if "attention_mask" in names:
             wrap_forward(mixer.module, torch.compiler.disable(partial(_with_own_mask, names.index("attention_mask"))))
-    run = partial(_mixing, Kernels(warn))
+    run = partial(_with_mixing_state, Kernels(warn))
     for block in (block for block in spec.blocks if block.is_hybrid):
         wrap_forward(block.module, run)
 
 
-def hand_on_packing(spec: ModelSpec, is_sharded: Callable[[], bool]) -> None:
-    """These layers get no mask to carry the layout, so it is a keyword, which some backbones do not pass on."""
+def pass_packing_to_layers(spec: ModelSpec, is_sharded: Callable[[], bool]) -> None:
+    """Give each hybrid layer the packing as a keyword, since it gets no mask to carry the layout.
+
+    Some backbones do not pass keywords on, so a missing one is added here. Call this after activation checkpointing.
+    """
 
     def with_packing(needs_it: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not needs_it:
@@ -55,6 +65,7 @@ def hand_on_packing(spec: ModelSpec, is_sharded: Callable[[], bool]) -> None:
 
 
 def gathered_warning(spec: ModelSpec, ranks: int) -> str | None:
+    """Word the warning about mixers that run on gathered documents, or return None if that costs nothing."""
     counts = Counter(type(mixer.module).__name__ for mixer in spec.mixers if mixer.kind == "unknown")
     if not counts or ranks == 1:
         return None
@@ -65,24 +76,30 @@ def gathered_warning(spec: ModelSpec, ranks: int) -> str | None:
     )
 
 
-def _mixing(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_mixing_state(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a layer with the packing from its keyword in `MIXING`, where the SSM patches find it."""
     packing = kwargs.pop(PACKING, None)
     with holding(MIXING, packing and Mixing(packing, kernels)):
         return forward(*args, **kwargs)
 
 
-def _with_own_mask(place: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """It blanks what is left of the padding. The backbone would drop it on the ranks that hold none."""
+def _with_own_mask(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Give a mixer the mask of the padding that was kept. `index` is the place of that argument.
+
+    The backbone would drop the mask on the ranks that hold no padding.
+    """
     if (mixing := MIXING.get()) is None:
         return forward(*args, **kwargs)
-    sighted, fillers = mixing.packing.sighted, mixing.packing.fillers
-    mask = None if sighted is None else F.pad(sighted, (0, fillers), value=True)[None]
-    if place < len(args):
-        return forward(*args[:place], mask, *args[place + 1 :], **kwargs)
+    has_keys = mixing.packing.has_keys
+    fillers = mixing.packing.fillers
+    mask = None if has_keys is None else F.pad(has_keys, (0, fillers), value=True)[None]
+    if index < len(args):
+        return forward(*args[:index], mask, *args[index + 1 :], **kwargs)
     return forward(*args, **kwargs | {"attention_mask": mask})
 
 
 def _through_ssm_patches(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a mixer of a known kind, and raise if it went around the patched functions."""
     if (mixing := MIXING.get()) is None:
         return forward(*args, **kwargs)
     mixing.passed.clear()
@@ -98,7 +115,7 @@ def _through_ssm_patches(mixer: Mixer, forward: Callable[..., Any], /, *args: An
 
 
 def _on_documents(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Each document in which this rank has a token runs whole, and alone."""
+    """Run the mixer on each whole document in which this rank has a token, alone, and keep this rank's rows."""
     if (mixing := MIXING.get()) is None:
         return forward(*args, **kwargs)
     packing: Packing = mixing.packing
@@ -107,7 +124,9 @@ def _on_documents(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kw
     per_token = {x: None for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.shape[:2] == shape}
     gathered = {x: whole_documents(packing.without_fillers(x), packing.layout) for x in per_token}
 
-    def of(document: range | None) -> Any:
+    def run_on(document: range | None) -> Any:
+        """Run on one document, or with None on a dummy token, so that this rank takes part in backward."""
+
         def part(x: Tensor) -> Tensor:
             if x not in gathered:
                 return x
@@ -124,7 +143,7 @@ def _on_documents(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kw
     zero = sum(parameter.flatten()[:0].sum() for parameter in mixer.module.parameters())
 
     def joined(*values: Any) -> Any:
-        """What is not one entry a token is a state for a cache, which nobody reads."""
+        """Join this rank's rows of each document's output. Any other output is state for a cache, and is not read."""
         lengths = [*map(len, documents)] or [1]
         if not all(isinstance(x, Tensor) and x.shape[:2] == (1, length) for x, length in zip(values, lengths)):
             return values[0]
@@ -132,4 +151,4 @@ def _on_documents(mixer: Mixer, forward: Callable[..., Any], /, *args: Any, **kw
         parts = [outputs[run.document].narrow(1, run.tokens.start - run.document.start, len(run.rows)) for run in runs]
         return packing.with_fillers(torch.cat([*parts, values[0][:, :0] + zero], 1))
 
-    return tree_map(joined, *map(of, documents or [None]))  # type: ignore[list-item]
+    return tree_map(joined, *map(run_on, documents or [None]))  # type: ignore[list-item]

@@ -26,8 +26,10 @@ _PLAIN = (bool, int, float, type(None))
 
 
 class _Report(NamedTuple):
+    """What one rank tells its peers before a forward pass."""
+
     rows: int
-    room: float
+    free_memory: float
     ulysses_size: int
     layout: bytes  # a checksum, as are the settings
     settings: bytes
@@ -39,23 +41,29 @@ class Passes:
     """The forward passes of a module's sharded models, on one of `peers` ranks that hold each batch."""
 
     def __init__(self, fsdp_root: FsdpRoot, peers: int) -> None:
-        self._fsdp_root, self._peers = fsdp_root, peers
+        self._fsdp_root = fsdp_root
+        self._peers = peers
         self._known_settings: deque[bytes] = deque(maxlen=32)
         self._latest: Implied | None = None  # of the last pass that had gradients
 
     def compare_inputs(self, inputs: Mapping[str, Any]) -> None:
-        """For inputs that this rank could not pack. If they differ from its peers', that is the better error."""
+        """Send the message for inputs that this rank could not pack. If its peers' differ, that is the better error."""
         self._fsdp_root.before_pass(self._fingerprint(inputs), None)
 
     @contextmanager
     def running(
         self, spec: ModelSpec, inputs: Mapping[str, Any], packing: Packing, room: SharedFreeMemory | None
     ) -> Iterator[None]:
-        """Around the backbone. `inputs` are the whole batch's, with those that are compared on the host."""
-        settings, has_grad = checksum(_settings(spec, inputs, packing)), torch.is_grad_enabled()
+        """Exchange the message, and then run the backbone inside this context. Every peer must enter it.
+
+        `inputs` are the whole batch's, with those that are compared on the host. `room` gives this rank's free memory,
+        and is told what all the ranks reported.
+        """
+        settings = checksum(_settings(spec, inputs, packing))
+        has_grad = torch.is_grad_enabled()
         mine = _Report(
             rows=packing.rows,
-            room=room() if room is not None and has_grad else 0.0,
+            free_memory=room() if room is not None and has_grad else 0.0,
             ulysses_size=packing.layout.ulysses_size,
             layout=checksum(packing.layout.facts("a forward pass")),
             settings=settings,
@@ -67,8 +75,8 @@ class Passes:
             raise ValueError("Another rank could not read the model's inputs. Its own output gives the cause.")
         self._note_implied(reports, packing.layout.implied, has_grad)
         if room is not None:
-            rows, rooms, ulysses_sizes, *_ = zip(*reports)
-            room.demand = Demand(packing.rows, max(rows), min(rooms), frozenset(ulysses_sizes))
+            rows, free_memory, ulysses_sizes, *_ = zip(*reports)
+            room.demand = Demand(packing.rows, max(rows), min(free_memory), frozenset(ulysses_sizes))
         try:
             yield
         finally:
@@ -78,6 +86,7 @@ class Passes:
             self._known_settings.append(settings)
 
     def _note_implied(self, reports: list[_Report], implied: Implied, has_grad: bool) -> None:
+        """Record on the layout whether the mixers may skip their own comparisons, in forward and in backward."""
         are_alike = len({(report.layout, report.settings) for report in reports}) == 1
         implied.forward = implied.backward = are_alike and all(report.knows_settings for report in reports)
         if not has_grad:
@@ -93,8 +102,9 @@ class Passes:
 
 
 def _settings(spec: ModelSpec, inputs: Mapping[str, Any], packing: Packing) -> list[object]:
-    """All that decides, beside the layout and the weights' shapes, which options the mixers will pass."""
-    device, embeddings = packing.device.type, inputs.get("inputs_embeds")
+    """List all that decides, beside the layout and the weights' shapes, which options the mixers will pass."""
+    device = packing.device.type
+    embeddings = inputs.get("inputs_embeds")
     model: Any = spec.model
     holders = (model.config.get_text_config(), *(mixer.module for mixer in spec.mixers))
     return [

@@ -1,4 +1,9 @@
-"""A family's scan functions as `Scan`s: the reference code in pieces, or an installed kernel that has matched it."""
+"""Choose how a family's scan runs on one device: by an installed kernel, or by the reference code in pieces.
+
+`Delta` and `Mamba2` give the two families one interface. `step` runs transformers' reference code on one piece, from a
+state; `at_once` runs the kernel on all of a rank's runs; `made_up` turns noise into inputs with slow decay. A kernel is
+used only after it has matched the reference code, on the device, at first use.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,13 +20,14 @@ from lit_cp.kernels.scans import InPieces, Scan
 from lit_cp.parallel.dry_run import Call, difference
 from lit_cp.plan.schedule import Rows
 
+# Three documents for the comparison, of which one is a single token.
 _TRIAL = Rows((range(70), range(70, 71), range(71, 200)))
 _DELTA_CHUNK = 64
 
 
 @dataclass(frozen=True)
 class Delta:
-    """`function` takes q, k, v, g and beta, as flash-linear-attention's does."""
+    """A delta rule. `function` takes q, k, v, g and beta, as flash-linear-attention's does."""
 
     function: Callable[..., Any]
     normalises: bool
@@ -48,7 +54,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Mamba2:
-    """`function` takes x, dt, A, B and C, as mamba-ssm's does."""
+    """Mamba-2's scan. `function` takes x, dt, A, B and C, as mamba-ssm's does."""
 
     function: Callable[..., Any]
     A: Tensor
@@ -72,21 +78,28 @@ class Mamba2:
 
 
 class Kernels:
-    """Remembers, for each function and shape, whether its kernel may be used. Either way the messages are the same."""
+    """Remembers, for each function and shape, whether its kernel may be used.
+
+    Ranks need not agree on that, since they exchange the same messages either way.
+    """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn, self._verdicts = warn, dict[object, bool]()
+        self._warn = warn
+        self._has_warned = False
+        self._verdicts: dict[object, bool] = {}
 
     def scan(self, family: Delta | Mamba2) -> Scan:
+        """Return the family's scan, which picks the kernel or the reference code at each call."""
         return partial(self._run, family)
 
     def _run(self, family: Any, tensors: Sequence[Tensor], runs: Rows, initial: Tensor | None) -> Any:
         case = (family.function, initial is None, *((x.shape[2:], x.dtype) for x in tensors))
         if has_kernels(tensors[0].device) and case not in self._verdicts:
-            self._verdicts[case] = (fault := _fault(family, tensors, initial)) is None
-            if fault is not None:
-                warn, self._warn = self._warn, lambda message: None
-                warn(
+            fault = _kernel_fault(family, tensors, initial)
+            self._verdicts[case] = fault is None
+            if fault is not None and not self._has_warned:
+                self._has_warned = True
+                self._warn(
                     f"Scans run on transformers' reference code, which is exact but much slower, since "
                     f"{family.package} {fault}. lit_cp's extra `hybrid` installs the kernels."
                 )
@@ -94,11 +107,12 @@ class Kernels:
 
 
 def has_kernels(device: torch.device) -> bool:
+    """Say whether the packages' kernels could run on this device."""
     return device.type != "cpu"
 
 
-def _fault(family: Delta | Mamba2, like: Sequence[Tensor], initial: Tensor | None) -> str | None:
-    """On three made-up documents with slow decay, in which a state that leaks from one to the next shows."""
+def _kernel_fault(family: Delta | Mamba2, like: Sequence[Tensor], initial: Tensor | None) -> str | None:
+    """Compare the kernel with the reference code. Decay is slow, so that a state that leaks between documents shows."""
     generator = torch.Generator().manual_seed(0)
     noise = [torch.randn(1, len(_TRIAL), *x.shape[2:], generator=generator).to(x) for x in like]
     tensors = tuple(x.requires_grad_() for x in family.made_up(noise))

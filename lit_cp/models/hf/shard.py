@@ -5,7 +5,7 @@ from typing import Any
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.models.hf.backbone import ShardedBackbone
 from lit_cp.models.hf.head import ShardedHead, full_logits_warning
-from lit_cp.models.hf.mixers import gathered_warning, hand_on_packing, shard_mixers
+from lit_cp.models.hf.mixers import gathered_warning, pass_packing_to_layers, shard_mixers
 from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting, run_layers
 from lit_cp.parallel.model_spec import ModelSpec
@@ -20,17 +20,22 @@ def shard_model(
     shares: SequenceParallel | None = None,
     **hooks: Any,
 ) -> tuple[ShardedBackbone, ShardedHead | None]:
-    """`hooks` go to `ShardedBackbone`."""
-    backbone = ShardedBackbone(
-        spec, group, fsdp_root, warn=setting.warn, shares=shares.rows if shares else None, **hooks
-    )
+    """Wrap the model in place, and return its sharded backbone and, if it has one whose loss can be replaced, its head.
+
+    Each wrapper goes around those before it, so the order below is from the inside out. `shares` turns on sequence
+    parallelism. `hooks` are further arguments of `ShardedBackbone`.
+    """
+    sequence_group = shares.rows if shares else None
+    backbone = ShardedBackbone(spec, group, fsdp_root, warn=setting.warn, shares=sequence_group, **hooks)
     if spec.is_hybrid:
         shard_mixers(spec, setting.warn)
     if shares is not None:
+        # Outside the mixers' wrappers, which expect all of the context rank's tokens.
         shares.enclose(spec, lambda: backbone.is_sharded)
     run_layers(spec, setting)
     if spec.is_hybrid:
-        hand_on_packing(spec, lambda: backbone.is_sharded)
+        # Outside activation checkpointing, which then saves the packing among the layer's arguments.
+        pass_packing_to_layers(spec, lambda: backbone.is_sharded)
     if warning := gathered_warning(spec, group.size):
         setting.warn(warning)
     head = None

@@ -1,6 +1,8 @@
-"""The functions through which transformers' hybrids convolve and scan, replaced by ones that follow the layout.
+"""SSM patches: replace the functions through which transformers' hybrids convolve and scan.
 
-Each modeling file has copies of its own, under the same names. Outside a sharded model the original is called.
+Unpatched, a mixer would start from an empty state at the first token of each rank. transformers has no interface for
+these functions, as it has for attention, but each modeling file has copies of its own under the same names, and those
+are replaced. The patches are global and permanent, so outside a sharded layer each calls the original.
 """
 
 import inspect
@@ -26,14 +28,14 @@ from lit_cp.models.hf.scan_kernels import Delta, Kernels, Mamba2
 
 @dataclass
 class Mixing:
-    """One run of a layer."""
+    """The state of one run of a hybrid layer."""
 
     packing: Packing
     kernels: Kernels
-    passed: set[str] = field(default_factory=set)  # the kinds of seam that it has gone through
+    passed: set[str] = field(default_factory=set)  # the kinds of patch that it has gone through
 
 
-# The model's code stands between a layer and its seams. Each run of a layer sets it anew, so backward finds it too.
+# The model's code stands between a layer and the patches. Each run of a layer sets it, so recomputation does too.
 MIXING: ContextVar[Mixing | None] = ContextVar("lit_cp_mixing", default=None)
 
 
@@ -41,14 +43,15 @@ def _convolution(
     function: Callable[..., Tensor], mixing: Mixing, x: Tensor, weight: Tensor, bias: Tensor | None = None,
     activation: str | None = None, dilation: int = 1, **others: Any,
 ) -> Tensor:  # fmt: skip
-    """Takes and returns `[1, channels, tokens]`."""
+    """Run a causal convolution on `[1, channels, tokens]`, with the rows before each run fetched from other ranks."""
     options: dict[str, Any] = {"activation": activation} | ({"dilation": dilation} if dilation != 1 else {})
     function = reference_of(function) if x.is_cpu else function
 
     def convolve(rows: Tensor) -> Tensor:
         return function(rows.mT, weight, bias, **options).mT
 
-    packing, reach = mixing.packing, (weight.shape[-1] - 1) * dilation
+    packing = mixing.packing
+    reach = (weight.shape[-1] - 1) * dilation
     return packing.with_fillers(halo(convolve, packing.without_fillers(x.mT), packing.layout, reach)).mT
 
 
@@ -56,8 +59,10 @@ def _delta(
     function: Callable[..., Any], mixing: Mixing, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False, **others: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
+    """Run a delta rule on `[1, tokens, heads, ...]`, with its state passed between ranks. It returns no final state."""
     _refuse(others, "initial_state", "scale", "A_log", "dt_bias")
-    packing, kernel = mixing.packing, mixing.kernels.scan(Delta(function, use_qk_l2norm_in_kernel))
+    packing = mixing.packing
+    kernel = mixing.kernels.scan(Delta(function, use_qk_l2norm_in_kernel))
     q, k, v, g, beta = map(packing.without_fillers, (q, k, v, g, beta))
     return packing.with_fillers(delta_scan(kernel, q, k, v, g, beta, packing.layout)), None
 
@@ -67,18 +72,21 @@ def _mamba2(
     chunk_size: int, D: Tensor | None = None, dt_bias: Tensor | None = None, dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, float("inf")), return_final_states: bool = False, **others: Any,
 ) -> Tensor | tuple[Tensor, None]:  # fmt: skip
+    """Run Mamba-2's scan on `[1, tokens, heads, ...]`, with its state passed between ranks."""
     _refuse(others, "initial_states", "z")
     options = {"D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
-    packing, kernel = mixing.packing, mixing.kernels.scan(Mamba2(function, A, chunk_size, options))
+    packing = mixing.packing
+    kernel = mixing.kernels.scan(Mamba2(function, A, chunk_size, options))
     x, dt, B, C = map(packing.without_fillers, (x, dt, B, C))
+    # The step size as the kernel computes it, from which each run's decay follows.
     step = dt.float() if dt_bias is None else dt.float() + dt_bias
     step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
     out = packing.with_fillers(mamba2_scan(kernel, x, step, A, B, C, dt, packing.layout))
     return (out, None) if return_final_states else out
 
 
-def _declined(function: object, mixing: Mixing, *args: Any, **kwargs: Any) -> None:
-    """A kernel that fuses the convolution with the scan would slip past both. On None the layer goes on unfused."""
+def _skip_fused_kernel(function: object, mixing: Mixing, *args: Any, **kwargs: Any) -> None:
+    """Return None, on which the layer goes on unfused. A fused convolution and scan would bypass both patches."""
 
 
 def _refuse(given: dict[str, Any], *names: str) -> None:
@@ -86,18 +94,19 @@ def _refuse(given: dict[str, Any], *names: str) -> None:
         raise UnsupportedModelError(f"its scan takes {', '.join(found)}, which lit_cp cannot apply")
 
 
-_SEAMS: dict[str, tuple[str, Callable[..., Any]]] = {
+# By the name of transformers' function: the kind of patch, and the sharded function that takes its place.
+_PATCHES: dict[str, tuple[str, Callable[..., Any]]] = {
     "causal_conv1d_fn": ("convolution", _convolution),
     "torch_chunk_gated_delta_rule": ("scan", _delta),
     "chunk_kimi_delta_attention": ("scan", _delta),
     "mamba2_chunk_scan": ("scan", _mamba2),
-    "mamba2_split_conv1d_scan_combined": ("fused", _declined),
+    "mamba2_split_conv1d_scan_combined": ("fused", _skip_fused_kernel),
 }
 
 
 def ssm_patches_of(module: nn.Module) -> set[str]:
-    """The kinds of seam that the module's code can reach."""
-    return {kind for name, (kind, _) in _SEAMS.items() if name in _namespace(module)}
+    """Return the kinds of patch that apply to the module's modeling file."""
+    return {kind for name, (kind, _) in _PATCHES.items() if name in _namespace(module)}
 
 
 def keep_cpu_tensors_from_kernels(module: nn.Module) -> None:
@@ -122,14 +131,17 @@ def _by_device(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install_ssm_patches(module: nn.Module) -> None:
+    """Patch the functions of the module's modeling file. A second call changes nothing."""
     keep_cpu_tensors_from_kernels(module)
     names = _namespace(module)
-    for name in _SEAMS.keys() & names.keys():
-        if getattr(names[name], "func", None) is not _through:
-            names[name] = partial(_through, names[name], *_SEAMS[name])
+    for name in _PATCHES.keys() & names.keys():
+        if getattr(names[name], "func", None) is not _dispatch:
+            names[name] = partial(_dispatch, names[name], *_PATCHES[name])
 
 
-def _through(function: Callable[..., Any], kind: str, sharded: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(
+    function: Callable[..., Any], kind: str, sharded: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if (mixing := MIXING.get()) is None:
         return function(*args, **kwargs)
     mixing.passed.add(kind)
@@ -137,4 +149,5 @@ def _through(function: Callable[..., Any], kind: str, sharded: Callable[..., Any
 
 
 def _namespace(module: nn.Module) -> dict[str, Any]:
+    """Return the globals of the file that defines the module's `forward`."""
     return vars(sys.modules.get(inspect.unwrap(type(module).forward).__module__, nn))

@@ -1,4 +1,8 @@
-"""A context group of two threads, for the model check. It needs no process group, and one failure cannot hang it."""
+"""A context group of two threads, for the model check.
+
+The check runs on one rank, or in `lit-cp check` with no process group at all, so its collectives go through a list
+that the threads share. A thread that fails breaks the barrier, so the other cannot hang.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -20,31 +24,35 @@ RANKS = 2
 
 
 class ThreadGroup(ContextParallelGroup):
-    def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any]) -> None:
+    """One thread's view of the group. It has the collectives that a model's wrappers use, but not the ring's."""
+
+    def __init__(self, rank: int, barrier: threading.Barrier, slots: list[Any]) -> None:
         self.size, self.ulysses_size, self.rank = RANKS, 1, rank
         self.is_auto, self.expected = False, Expected()
-        self._barrier, self._board = barrier, board
+        self._barrier, self._slots = barrier, slots
 
-    def share(self, value: T) -> list[T]:
-        """Each thread's value."""
-        self._board[self.rank] = value
+    def all_gather_object(self, value: T) -> list[T]:
+        """Return each thread's value, in the order of their ranks."""
+        self._slots[self.rank] = value
         self._barrier.wait()
-        both = list(self._board)
-        self._barrier.wait()
+        both = list(self._slots)
+        self._barrier.wait()  # so that neither overwrites its slot before the other has read it
         return both
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return torch.stack(_Swap.apply(self, *[x] * RANKS)).sum(0)
+        copies = [x] * RANKS
+        return torch.stack(_AllToAll.apply(self, *copies)).sum(0)
 
     def route(self, sends: Sequence[Sequence[Tensor]], shapes: object) -> list[list[Tensor]]:
-        return [list(_Swap.apply(self, *by_rank)) for by_rank in zip(*sends)]
+        return [list(_AllToAll.apply(self, *by_rank)) for by_rank in zip(*sends)]
 
     def agree(self, facts: dict[str, Any]) -> None:
+        """Compare nothing: both threads were given the same batch."""
         pass
 
 
-class ThreadRows(SequenceGroup):
-    """The same threads, as tensor ranks."""
+class ThreadSequenceGroup(SequenceGroup):
+    """The same threads, as tensor ranks under sequence parallelism."""
 
     def __init__(self, group: ThreadGroup) -> None:
         self._threads, self.size, self.rank = group, group.size, group.rank
@@ -53,31 +61,36 @@ class ThreadRows(SequenceGroup):
         return self._threads.all_reduce(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return torch.cat(self._threads.share(x.clone()))
+        return torch.cat(self._threads.all_gather_object(x.clone()))
 
 
-class _Swap(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """An all-to-all, which is its own adjoint."""
 
     @staticmethod
     def forward(ctx: Any, group: ThreadGroup, *sends: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        return tuple(theirs[group.rank].detach().clone() for theirs in group.share(sends))
+        return tuple(theirs[group.rank].detach().clone() for theirs in group.all_gather_object(sends))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(theirs[ctx.group.rank].clone() for theirs in ctx.group.share(grads))
+        return None, *(theirs[ctx.group.rank].clone() for theirs in ctx.group.all_gather_object(grads))
 
 
 def attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:
+    """Stand in for ring attention: all-gather q, k and v, attend on this thread, and keep its shard of the result."""
     whole = Layout(ContextParallelGroup.alone(kernel="tiled"), layout.bounds, layout.causal, mask=layout.mask)
     return layout.shard(attention(layout.gather(q), layout.gather(k), layout.gather(v), whole, **options))
 
 
 def on_threads(prepare: Callable[[ThreadGroup], Callable[[], T]]) -> list[T]:
-    """Each rank is prepared here, in turn, and then runs on a thread of its own. Raises the error that came first."""
-    barrier, board = threading.Barrier(RANKS, timeout=300), [None] * RANKS
-    works = [prepare(ThreadGroup(rank, barrier, board)) for rank in range(RANKS)]
+    """Run the function that `prepare` returns for each rank on a thread of its own, and return their results.
+
+    `prepare` itself runs on the calling thread, one rank after the other. A failure raises the error that came first.
+    """
+    barrier = threading.Barrier(RANKS, timeout=300)
+    slots = [None] * RANKS
+    works = [prepare(ThreadGroup(rank, barrier, slots)) for rank in range(RANKS)]
 
     def run(work: Callable[[], T]) -> T:
         try:
@@ -89,5 +102,6 @@ def on_threads(prepare: Callable[[ThreadGroup], Callable[[], T]]) -> list[T]:
 
     with ThreadPoolExecutor(RANKS) as pool:
         runs = [pool.submit(run, work) for work in works]
+    # A broken barrier is only the effect of the other thread's error.
     runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
     return [run.result() for run in runs]

@@ -16,7 +16,7 @@ from lit_cp.kernels.precision import full_precision
 from lit_cp.models.hf.describe import describe
 from lit_cp.models.hf.probe_model import probing, structure
 from lit_cp.models.hf.shard import shard_model
-from lit_cp.models.hf.thread_group import ThreadGroup, ThreadRows
+from lit_cp.models.hf.thread_group import ThreadGroup, ThreadSequenceGroup
 from lit_cp.models.hf.verify import Probe, ProbeError, build_probe, fault_on_threads, run_forward
 from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting
@@ -40,7 +40,9 @@ def verify_sequence_parallel(model: PreTrainedModel, given_up: tuple[Optimisatio
     def shard(own: PreTrainedModel, group: ThreadGroup) -> None:
         setting = Setting(Options(), torch.device("cpu"), tries_loss=False)
         alone = ContextParallelGroup.alone(kernel="tiled")
-        shard_model(describe(own).without(given_up), alone, FsdpRoot(), setting, SequenceParallel(ThreadRows(group)))
+        shard_model(
+            describe(own).without(given_up), alone, FsdpRoot(), setting, SequenceParallel(ThreadSequenceGroup(group))
+        )
 
     with probing(model):
         try:

@@ -1,4 +1,10 @@
-"""Share a vision tower's images and frames among the context ranks, and keep data ranks that have none in step."""
+"""Shard a vision encoder's images and frames over the context ranks, and keep data ranks that have none in step.
+
+Each context rank encodes some of the images, and the features are all-gathered, so the model merges them into its
+embeddings as on one device. FSDP gathers the encoder's weights over the data ranks too, so every rank must run it
+equally often, in forward and in backward. A rank that has no image for a call runs it on a blank one, and adds a zero
+that depends on the result to its embeddings.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -18,9 +24,9 @@ from lit_cp.models.hf.packing import CONSUMED
 from lit_cp.parallel.modules import by_name, wrap_forward
 
 METHODS = ("get_image_features", "get_video_features", "get_audio_features")
-# Those whose towers are known to treat each image and each frame alone.
-SHARED_TYPES = {"gemma3", "gemma4", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"}
-SHARED_TYPES |= {"qwen3_vl", "qwen3_vl_moe"}
+# The model types whose vision encoders are known to treat each image and each frame alone.
+SHARDED_TYPES = {"gemma3", "gemma4", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"}
+SHARDED_TYPES |= {"qwen3_vl", "qwen3_vl_moe"}
 _PER_ITEM = {"image_sizes", "image_position_ids", "video_position_ids"}
 
 Inputs = dict[str, Any]
@@ -33,13 +39,13 @@ class Items:
     inputs: Inputs
     pixels: str  # the input that holds them
     rows: list[int]  # of that input, for each item
-    costs: list[int]
+    costs: list[int]  # each item's patches or pixels, or 1 where those are not known
     listed: dict[str, Tensor]  # the inputs that have one entry an item
     groups: list[int]  # how many items make each image or video
 
     @staticmethod
     def of(inputs: Inputs) -> "Items | None":
-        """None if there is an input that cannot be dealt out."""
+        """Split a call's inputs into items, or return None if it has an input that cannot be split."""
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and name not in CONSUMED}
         if (pixels := next((name for name in tensors if name.startswith("pixel_values")), None)) is None:
             return None
@@ -60,15 +66,15 @@ class Items:
         costs = tensors["image_sizes"].prod(1).tolist() if "image_sizes" in tensors else [1] * count
         return Items(inputs, pixels, [1] * count, costs, tensors, groups)
 
-    def share(self, rank: int, ranks: int) -> range:
-        """Consecutive items, so that the ranks' results join in order."""
+    def shard(self, rank: int, ranks: int) -> range:
+        """Return a rank's items, balanced by cost. They are consecutive, so that the ranks' results join in order."""
         total = sum(self.costs)
         middles = (before + after for before, after in pairwise(accumulate(self.costs, initial=0)))  # doubled
         owners = [middle * ranks // (2 * total) for middle in middles]
         return range(sum(owner < rank for owner in owners), sum(owner <= rank for owner in owners))
 
     def inputs_of(self, items: range) -> Inputs:
-        """Given none, the cheapest one's: FSDP needs every rank to run the tower."""
+        """Return the call's inputs for these items, or given none for the cheapest, since every rank must run."""
         cheapest = self.costs.index(min(self.costs))
         start, stop = (items.start, items.stop) if items else (cheapest, cheapest + 1)
         pixels = self.inputs[self.pixels][sum(self.rows[:start]) : sum(self.rows[:stop])]
@@ -89,48 +95,56 @@ class VisionEncoders:
         with_data_ranks: Callable[[Any], list[Any]],
         warn: Callable[[str], None],
     ) -> None:
-        self._owner, self._group, self._can_share = owner, group, owner.config.model_type in SHARED_TYPES
-        self._run_own, self._with_data_ranks, self._warn = run_own, with_data_ranks, warn
+        self._owner = owner
+        self._group = group
+        self._can_shard = owner.config.model_type in SHARDED_TYPES
+        self._run_own = run_own
+        self._with_data_ranks = with_data_ranks
+        self._warn = warn
+        self._has_warned = False
         self._methods = {name: getattr(owner, name) for name in METHODS if hasattr(owner, name)}
-        self._in_forward = self._in_step = False
-        self.ties: list[Tensor] = []  # zeros that depend on the tower, from the calls made for other ranks' sake
+        self._in_forward = self._has_caught_up = False
+        self.graph_links: list[Tensor] = []  # zeros that depend on the encoder, from calls made for other ranks' sake
         for name in self._methods:
             features = partial(self._features, name)
             features.__signature__ = inspect.signature(self._methods[name])  # type: ignore[attr-defined]
             setattr(owner, name, features)
 
     def watch(self, is_sharded: Callable[[], bool]) -> None:
+        """Wrap the owner's forward, to tell its calls for features from the user's own."""
+
         def during(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            self._in_forward, self._in_step = is_sharded(), False
+            self._in_forward, self._has_caught_up = is_sharded(), False
             try:
                 return forward(*args, **kwargs)
             finally:
-                self._in_forward, self.ties = False, []
+                self._in_forward, self.graph_links = False, []
 
         wrap_forward(self._owner, during)
 
     def catch_up(self) -> None:
-        """This rank needs no more features in this pass. Make the calls that other data ranks still do."""
-        if self._in_forward and not self._in_step:
+        """Make the calls that other data ranks still make, once this rank needs no more features in this pass."""
+        if self._in_forward and not self._has_caught_up:
             self._wait_for_turn(None, None)
-            self._in_step = True
+            self._has_caught_up = True
 
     def _features(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the owner's method `name`: encode this rank's items, and all-gather the features."""
         method = self._methods[name]
         if not self._in_forward:
             return method(*args, **kwargs)
         inputs = by_name(method, args, kwargs)
-        items = Items.of(inputs) if self._can_share else None
+        items = Items.of(inputs) if self._can_shard else None
         self._wait_for_turn(name, inputs if items is None else items.inputs_of(range(0)))
-        if items is None and self._group.size > 1:
-            warn, self._warn = self._warn, lambda message: None
-            warn(
+        if items is None and self._group.size > 1 and not self._has_warned:
+            self._has_warned = True
+            self._warn(
                 f"Every context rank runs {type(self._owner).__name__}.{name} on the whole batch, since lit_cp does "
-                "not know how to deal its inputs out. That is exact, and the text decoder is still sharded."
+                "not know how to shard its inputs. That is exact, and the text decoder is still sharded."
             )
         if items is None or self._group.size == 1:
             return self._call(name, **inputs)
-        mine = items.share(self._group.rank, self._group.size)
+        mine = items.shard(self._group.rank, self._group.size)
         own = self._run_own(partial(self._call, name), **items.inputs_of(mine))
         gather = partial(self._gathered, bool(mine), items.groups)
         features = type(own)()  # filled afterwards: Gemma 4's class in transformers 5.17 declares no pooler_output
@@ -147,7 +161,10 @@ class VisionEncoders:
             self._in_forward = True
 
     def _gathered(self, is_real: bool, groups: list[int], value: Tensor | Sequence[Tensor]) -> Any:
-        """`value` is one tensor for all of this rank's items, or a tensor for each."""
+        """All-gather features, which are one tensor for all of this rank's items, or a tensor for each.
+
+        A rank that ran only to keep in step passes `is_real=False`, and sends no rows.
+        """
         parts = [value] if isinstance(value, Tensor) else list(value)
         flat = torch.cat(parts) if is_real else parts[0][:0]
         sizes = gather_objects([len(part) for part in parts if is_real], self._group.process_group)
@@ -158,16 +175,22 @@ class VisionEncoders:
         return torch.cat(arrived).split([sum(by_item[a:b]) for a, b in pairwise(accumulate(groups, initial=0))])
 
     def _wait_for_turn(self, name: str | None, sample: Inputs | None) -> None:
-        """FSDP gathers a tower's weights over the data ranks too, so all make the same calls, on blanks if need be."""
+        """Make, on blanks, the calls that other data ranks need before the method `name`.
+
+        The ranks all-gather the method that each wants next, with `sample`'s shapes, and all run the first by name.
+        With `name=None` this goes on until no rank wants any.
+        """
         blank = tree_map_only(Tensor, lambda x: x.detach().to("meta" if x.is_floating_point() else "cpu"), sample)
         device = next(self._owner.parameters()).device
 
         def made(x: Tensor) -> Tensor:
             return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
 
-        while calls := dict(call for call in self._with_data_ranks((name, blank)) if call[0] is not None):
-            if (first := min(calls)) == name:
+        while True:
+            calls = {method: inputs for method, inputs in self._with_data_ranks((name, blank)) if method is not None}
+            if not calls or min(calls) == name:
                 return
+            first = min(calls)
             output = self._run_own(partial(self._call, first), **tree_map_only(Tensor, made, calls[first]))
             features = [getattr(output, "pooler_output", output), getattr(output, "deepstack_features", None)]
-            self.ties += [x.flatten()[:0].sum() for x in tree_leaves(features) if isinstance(x, Tensor)]
+            self.graph_links += [x.flatten()[:0].sum() for x in tree_leaves(features) if isinstance(x, Tensor)]
