@@ -1,6 +1,7 @@
 """FlexAttention, for softcap and for heads that are too wide for the flash kernels."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 from lit_cp.compat import torch_compat
 from lit_cp.kernels import rows
 from lit_cp.kernels.base import FusedKernel, Gradients, Kind, Share, Softmax, is_half_on_cuda
+from lit_cp.kernels.failures import raise_if_out_of_memory
+from lit_cp.kernels.tiled import TiledKernel
 from lit_cp.plan.schedule import Call, calls_of
 from lit_cp.plan.segments import Segment, cover
 
@@ -28,6 +31,7 @@ class FlexKernel(FusedKernel):
 
     name = "flex"
     multiple = 16
+    _has_failed = False
 
     def supports(self, kind: Kind) -> bool:
         return is_half_on_cuda(kind) and not kind.dropout and rows.has_triton()
@@ -37,6 +41,27 @@ class FlexKernel(FusedKernel):
 
     def divide(self, call: Call, q: Tensor) -> Share:
         return Share(_launches(call))
+
+    def forward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self._or_tiled(super().forward, TiledKernel().forward, call, softmax, *tensors)
+
+    def backward(self, call: Call, softmax: Softmax, *tensors: Tensor) -> Gradients:  # type: ignore[override]
+        return self._or_tiled(super().backward, TiledKernel().backward, call, softmax, *tensors)
+
+    def _or_tiled(self, own: Callable[..., Any], tiled: Callable[..., Any], *arguments: Any) -> Any:
+        """Each number of heads compiles anew, long after the kernel's trial. No other rank need know if that fails."""
+        if not self._has_failed:
+            try:
+                return own(*arguments)
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                self._has_failed, cause = True, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+                warnings.warn(
+                    f"FlexAttention does not compile ({type(error).__name__}: {cause}), so lit_cp is using its tiled "
+                    "PyTorch attention kernel, which is exact but slow.",
+                    stacklevel=2,
+                )
+        return tiled(*arguments)
 
     def fused_forward(self, call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = _run(_forward, call, softmax, qkv)
@@ -103,7 +128,8 @@ def _run(fn: Callable[..., Any], call: Call, softmax: Softmax, tensors: tuple[Te
     inputs = [x.transpose(0, 1).contiguous()[None].detach() for x in padded]
     for x in inputs:
         torch_compat.keep_static(x, [1, 3][: x.ndim - 2])  # the heads and their size
-    with torch_compat.compile_settings():
+    # Uncompiled, the operators would form every score at once.
+    with torch_compat.compile_settings(), torch.compiler.set_stance("default"):
         return _compiled(fn, BACKEND)(inputs, *blocks_of(call, tensors[0].device), softmax.scale, softmax.softcap)
 
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from lit_cp.context import kernels
+from lit_cp.context import kernels, operator
 from lit_cp.kernels import flex
-from lit_cp.kernels.choose import TILED
+from lit_cp.kernels.choose import TILED, Ranking
 from lit_cp.plan.mask import Mask
 from lit_cp.plan.schedule import plan
 from tests.context.sharded import attend, errors
@@ -61,3 +61,14 @@ def test_it_passes_its_trial_is_exact_and_compiles_for_any_length():
             assert errors(attend(case, 1, torch.float32), case.expected()).max() < 1e-5
             graphs.append(counter.frame_count)
     assert 0 < graphs[0] == graphs[-1]
+
+
+def test_a_compiler_error_after_the_trial_leaves_the_tiled_kernel_with_one_warning():
+    case = Case([40, 9], options={"softcap": 2.0})
+    with (
+        mock.patch.object(flex, "_compiled", side_effect=AssertionError("in Inductor")),
+        mock.patch.object(operator, "kernels_for", return_value=Ranking.fixed([flex.FlexKernel()])),
+        pytest.warns(UserWarning, match="AssertionError: in Inductor") as said,
+    ):
+        assert errors(attend(case, 1, torch.float32), case.expected()).max() < 1e-5
+    assert len(said) == 1
