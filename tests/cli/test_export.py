@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import resource
 import shutil
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader
 from lit_cp.finetune.pretrained import byte_tokenizer
 from tests import ranks, storage
 from tests.cli.commands import call, fit
+from tests.full_disk import limit_file_size
 from tests.training import TINY, Module, assert_same_weights, one_process, samples, tiny, trainer, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:The export has no tokenizer")
@@ -209,12 +209,11 @@ def test_an_export_joins_other_files_but_replaces_none(tmp_path):
 
 
 def export_with_little_room(out, room):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    limit_file_size(room)
     try:
         return call("export", FORMAT_1 / "shards.ckpt", out)[1]
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        limit_file_size(None)
 
 
 @pytest.mark.parametrize(("room", "out"), [(100, "."), (5000, "new/out")], ids=["config", "weights"])

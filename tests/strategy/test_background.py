@@ -1,6 +1,5 @@
 """A save in the background holds the step at which it began, is all or nothing, and never fails in silence."""
 
-import resource
 import signal
 import threading
 from unittest import mock
@@ -15,6 +14,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lit_cp.checkpoint import convert, finding, writing
 from lit_cp.checkpoint.location import Location
 from tests import ranks
+from tests.full_disk import limit_file_size
 from tests.strategy.test_resume import Signal, assert_continues, train
 from tests.training import PoolEnvironment, first_rank_warns
 
@@ -71,7 +71,7 @@ class FullDisk(L.Callback):
         if run.global_step == 2:
             run.strategy.wait_for_checkpoints()
             if dist.get_rank() == 1:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+                limit_file_size(20_000)
 
 
 def check_full_disk(folder, steps):
@@ -81,7 +81,7 @@ def check_full_disk(folder, steps):
         with pytest.raises(OSError, match=r"Could not write the checkpoint .*step=3.*File too large"):
             in_background(folder, FullDisk(), keep, max_steps=steps)
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        limit_file_size(None)
         signal.signal(signal.SIGXFSZ, handler)
     dist.barrier()  # the first rank has removed the draft
     assert [path.name for path in folder.glob("*.ckpt*")] == ["step=2.ckpt"] and saved(folder / "step=2.ckpt")[2] == 2

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import subprocess
 import time
@@ -23,6 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lit_cp.checkpoint import finding
 from lit_cp.checkpoint.location import Location
 from tests import ranks
+from tests.full_disk import limit_file_size
 from tests.strategy.test_lightning import Stream
 from tests.training import Module, assert_same_weights, first_rank_warns, samples, tiny, trainer, weights
 
@@ -193,11 +193,10 @@ def check_faults(folder):
     run.save_checkpoint(path)
     good = {file.name: file.read_bytes() for file in path.iterdir()}
 
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000 if dist.get_rank() == 1 else limits[0], limits[1]))
+    limit_file_size(20_000 if dist.get_rank() == 1 else None)
     with pytest.raises(OSError, match="File too large"):
         run.save_checkpoint(path)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    limit_file_size(None)
 
     module.late.data.to_local().fill_(torch.nan if dist.get_rank() == 1 else 1)
     with pytest.raises(FloatingPointError, match="was not written"):
