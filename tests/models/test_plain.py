@@ -392,7 +392,7 @@ def test_cp_plan_names_blocks_and_how_their_parts_run(extra, style):
 )
 def test_a_bad_cp_plan_is_refused(plan, message):
     with pytest.raises(ValueError, match=message):
-        read_plan(describe(Lone(plan)), ())
+        describe(Lone(plan))
 
 
 def fit_with_a_bad_axis():
@@ -407,7 +407,7 @@ def test_an_axis_that_is_not_there_is_refused_on_every_rank():
 def test_diffusers_plans_give_the_axes():
     model = wan()
     assert torch_compat.diffusers_plan(model)
-    assert read_plan(describe(model), ()).hints[model.blocks[0]]["hidden_states"] == 1
+    assert read_plan(model).hints[model.blocks[0]]["hidden_states"] == 1
 
 
 class Unseeded(GPT):

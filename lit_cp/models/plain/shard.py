@@ -25,7 +25,7 @@ from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting, run_layers
 from lit_cp.parallel.mesh import Mesh
 from lit_cp.parallel.model_spec import ModelSpec
-from lit_cp.parallel.modules import hf_models, wrap_forward
+from lit_cp.parallel.modules import wrap_forward
 
 _PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
 
@@ -39,12 +39,11 @@ def shard_plain(
     own_stream: Callable[..., Any],
 ) -> None:
     """All of the module but the described `models`. Nothing is decided until a block is first called."""
-    readers = [model for model in hf_models(spec.model).values() if model.main_input_name == "input_ids"]
-    described = {part for model in readers for part in model.modules()}
-    plan = read_plan(spec, described)
     if mesh.degrees.context == 1:
         run_layers(spec, setting)
+        _protect_fsdp_hooks(spec)
         return
+    plan = read_plan(spec.model)
     stacks = [StackState(blocks) for blocks in plan.stacks]
 
     def is_by_hand() -> bool:
@@ -64,6 +63,7 @@ def shard_plain(
     for stack in stacks:
         for block in stack.blocks:
             wrap_forward(block, _Outside(block, stack, forwards[block], sharding))
+    _protect_fsdp_hooks(spec)
     for owner in _owners(spec.model, forwards):
         wrap_forward(owner, _gathering)
     if not models:
@@ -174,6 +174,19 @@ def _no_view(x: Tensor) -> Tensor:
     if isinstance(x, Sharded):
         return sharded(local(x).clone(), x.place)
     return x.clone() if torch_compat.is_view(x) else x
+
+
+def _protect_fsdp_hooks(spec: ModelSpec) -> None:
+    """Have blocks return no views when they run unsharded, too."""
+
+    def without_views(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        out = forward(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return out
+        return mapped(Call(block, (out,), {}), lambda _, x: _no_view(x) if type(x) is Tensor else x).args[0]
+
+    for block in spec.blocks:
+        wrap_forward(block.module, partial(without_views, block.module))
 
 
 def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lit_cp.compat import torch_compat
 from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.fsdp import local_part
 
 _DEPTH = 7  # references that are followed from a module or an argument
 _LARGEST = 2**12  # entries; a larger container is data, and not state
+_LARGEST_ON_DEVICE = 2**20  # entries; the copy of a larger tensor waits on the host
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "lightning", "lit_cp", "transformers", "diffusers", "peft"}
 
 
@@ -73,6 +76,39 @@ class Snapshot:
             else:
                 (container.update if isinstance(container, set) else container.extend)(before)
         return keeps_tensor
+
+
+class TensorSnapshot:
+    """Undoes writes to a module's own tensors: in place, by `x.data = ...`, or by `resize_`.
+
+    It covers parameters, buffers and tensor attributes. Buffers' values are left to `dry_run`, which copies them.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        attributes = [x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)]
+        own = [*module.parameters(), *attributes]
+        self._memory = [(x, x.data) for x in (*own, *module.buffers()) if _is_ordinary(x)]
+        self._values = []
+        for x in own:
+            stored = local_part(x) if isinstance(x, DTensor) else x
+            if _is_ordinary(stored):
+                device = "cpu" if stored.numel() > _LARGEST_ON_DEVICE else stored.device
+                self._values.append((stored.data, stored.data.to(device, copy=True)))
+
+    def restore(self) -> None:
+        """Write only to what has changed, and through `.data`, so that autograd's version counters do not move."""
+        for x, memory in self._memory:
+            if x.dtype != memory.dtype or x.device != memory.device or not x.is_set_to(memory):
+                x.data = memory
+        for memory, before in self._values:
+            if not torch.equal(memory.to(before.device), before):
+                memory.copy_(before)
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is a dense tensor with memory. FSDP frees that of another unit's gathered weights."""
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+    return is_dense and not x.is_meta and not x.is_inference() and x.untyped_storage().nbytes() > 0
 
 
 _DEAD_ENDS = (str, int, float, type(None), Tensor, nn.Module, ModuleType)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lit_cp.compat import torch_compat
 from lit_cp.kernels.precision import full_precision
-from lit_cp.models.plain.snapshot import Snapshot
+from lit_cp.models.plain.snapshot import Snapshot, TensorSnapshot
 from lit_cp.parallel.dry_run import Call, dry_run
 
 _COUNTING = ("randint", "randint_like", "randperm", "multinomial", "random_")
@@ -25,11 +25,12 @@ def trying(call: Call) -> Iterator[None]:
         torch_compat.outside_autograd_functions(),
         torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
     ):
-        snapshot = Snapshot(call)
+        snapshot, tensors = Snapshot(call), TensorSnapshot(call.module)
         try:
             yield
         finally:
             snapshot.restore()
+            tensors.restore()
 
 
 class WithoutChance(torch_compat.TorchDispatchMode):
