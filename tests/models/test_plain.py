@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import lit_cp
 from lit_cp.compat import torch_compat
-from lit_cp.models.plain import describe, place, rules
+from lit_cp.models.plain import describe, placement, rules
 from lit_cp.models.plain.plan import read_plan
 from tests import ranks
 from tests.models.plain_models import (
@@ -42,7 +42,7 @@ RECOMPUTE = {"activation_checkpointing": True}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def fit_and_listen(make, data, strategy, batch_size=2, **settings):
+def fit_and_record(make, data, strategy, batch_size=2, **settings):
     """The weights, lit_cp's warnings, and the most rows that the last block's MLP multiplied in the last step."""
     module, rows = make(), []
     inner = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features in (48, 128)]
@@ -54,14 +54,14 @@ def fit_and_listen(make, data, strategy, batch_size=2, **settings):
     return weights(module), [str(x.message) for x in caught if "lit_cp" in x.filename], rows[-1] // batch_size
 
 
-def check(make, size=2, strategy=(), said=(), tokens=37, length=None, is_shared=True):
-    """`said` has a phrase of each warning that is expected."""
+def check(make, size=2, strategy=(), warned=(), tokens=37, length=None, is_sharded=True):
+    """Train on `size` ranks, and compare with one process. `warned` has a phrase of each warning that is expected."""
     data = samples(4, length or tokens)
-    found, messages, shares = zip(*ranks.run(size, fit_and_listen, make, data, strategy))
+    found, messages, rows = zip(*ranks.run(size, fit_and_record, make, data, strategy))
     assert_same_weights(found, one_process(make, data))
-    assert len(messages[0]) == len(said) and all(map(str.__contains__, messages[0], said)), messages[0]
+    assert len(messages[0]) == len(warned) and all(map(str.__contains__, messages[0], warned)), messages[0]
     context = size // dict(strategy).get("tensor_parallel_size", 1)
-    assert max(shares) == (-(-tokens // context) if is_shared else tokens)
+    assert max(rows) == (-(-tokens // context) if is_sharded else tokens)
 
 
 MODELS = {
@@ -85,7 +85,7 @@ MODELS = {
         slow("gpt", 2, {"activation_checkpointing": "keep_attention", "activation_offload": True}),
     ],
 )
-def test_unmodified_models_train_like_one_process_on_their_share(name, size, strategy):
+def test_unmodified_models_train_like_one_process_on_their_shard(name, size, strategy):
     check(MODELS[name][0], size, strategy, tokens=MODELS[name][1])
 
 
@@ -103,7 +103,7 @@ def most_scores_and_stances(attention):
     """The largest matrix of scores that a block formed, and whether attention could compile its kernel."""
     scores, compiles = [0], []
 
-    class Watching(torch_compat.TorchDispatchMode):
+    class RecordsScores(torch_compat.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
             scores.append(out.shape[-2:].numel() if "softmax" in str(func) and out.ndim == 4 else 0)
@@ -113,8 +113,11 @@ def most_scores_and_stances(attention):
         compiles.append(torch._dynamo.eval_frame._stance.stance == "default")
         return lit_cp.attention(*args, **kwargs)
 
-    with mock.patch.object(place, "attention", attend), Watching() if attention is OwnAttention else nullcontext():
-        fit_and_listen(partial(Language, attention=attention), samples(2, 290), {})
+    with (
+        mock.patch.object(placement, "attention", attend),
+        RecordsScores() if attention is OwnAttention else nullcontext(),
+    ):
+        fit_and_record(partial(Language, attention=attention), samples(2, 290), {})
     return max(scores), compiles
 
 
@@ -198,7 +201,7 @@ class MultiHead(nn.MultiheadAttention):
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "warned"),
     [
         ({"extra": shift}, ["`pad` reaches across tokens"]),
         ({"extra": pool}, ["`mean` reaches across tokens"]),
@@ -213,8 +216,8 @@ class MultiHead(nn.MultiheadAttention):
         slow({"extra": stochastic_depth}, []),
     ],
 )
-def test_other_ways_of_mixing_tokens_stay_exact_and_are_named(settings, said):
-    check(partial(Language, **settings), strategy=RECOMPUTE if said[:1] != ["`batch_norm`"] else {}, said=said)
+def test_other_ways_of_mixing_tokens_stay_exact_and_are_named(settings, warned):
+    check(partial(Language, **settings), strategy=RECOMPUTE if warned[:1] != ["`batch_norm`"] else {}, warned=warned)
 
 
 def fit_with_a_wrong_rule():
@@ -222,7 +225,7 @@ def fit_with_a_wrong_rule():
     right = rules.RULES[key]
     rules.RULES[key] = lambda op: right(op) * 1.01
     try:
-        return fit_and_listen(partial(Language, block=BareNorm), samples(2), {})
+        return fit_and_record(partial(Language, block=BareNorm), samples(2), {})
     finally:
         rules.RULES[key] = right
 
@@ -330,7 +333,7 @@ def compiled():
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "warned"),
     [
         ({"build": Checkpointed, "reentrant": False}, []),
         ({"build": AddsInPlace}, []),
@@ -341,14 +344,14 @@ def compiled():
         slow({"build": compiled}, ["torch.compile does not reach"]),
     ],
 )
-def test_however_a_model_holds_and_calls_its_blocks(settings, said):
-    check(partial(Language, **settings), said=said)
+def test_however_a_model_holds_and_calls_its_blocks(settings, warned):
+    check(partial(Language, **settings), warned=warned)
 
 
 @pytest.mark.slow
 def test_a_checkpoint_inside_the_strategys_runs_whole():
-    said = ["checkpoint of its own", "NOTHING IS SHARDED"]
-    check(partial(Language, block=InnerCheckpoint), strategy=RECOMPUTE, said=said, is_shared=False)
+    warned = ["checkpoint of its own", "NOTHING IS SHARDED"]
+    check(partial(Language, block=InnerCheckpoint), strategy=RECOMPUTE, warned=warned, is_sharded=False)
 
 
 def test_with_tensor_parallelism():
@@ -372,7 +375,7 @@ def routed(x):
 
 
 def test_ranks_that_only_repeat_each_other_are_told_so():
-    check(partial(Language, Lone), said=["NOTHING IS SHARDED"], is_shared=False)
+    check(partial(Language, Lone), warned=["NOTHING IS SHARDED"], is_sharded=False)
 
 
 @pytest.mark.parametrize(("extra", "style"), [(routed, "local"), slow(pool, "whole")])
@@ -397,7 +400,7 @@ def test_a_bad_cp_plan_is_refused(plan, message):
 
 def fit_with_a_bad_axis():
     with pytest.raises(ValueError, match=r"along dim 3, but it has the shape \[2, 37, 32\]"):
-        fit_and_listen(partial(Language, Lone, cp_plan={"parts.h": {"x": 3}}), samples(2), {})
+        fit_and_record(partial(Language, Lone, cp_plan={"parts.h": {"x": 3}}), samples(2), {})
 
 
 def test_an_axis_that_is_not_there_is_refused_on_every_rank():
@@ -416,8 +419,8 @@ class Unseeded(GPT):
 
 
 def test_blocks_whose_inputs_differ_between_ranks_are_left_alone():
-    _, messages, shares = zip(*ranks.run(2, fit_and_listen, partial(Language, Unseeded), samples(2), {}))
-    assert "different inputs" in messages[0][0] and shares == (37, 37)
+    _, messages, rows = zip(*ranks.run(2, fit_and_record, partial(Language, Unseeded), samples(2), {}))
+    assert "different inputs" in messages[0][0] and rows == (37, 37)
 
 
 class SelfSharding(Attention):
@@ -431,7 +434,7 @@ class SelfSharding(Attention):
 
 
 def test_blocks_that_call_lit_cp_themselves_are_left_alone():
-    check(partial(Language, attention=SelfSharding), is_shared=False)
+    check(partial(Language, attention=SelfSharding), is_sharded=False)
 
 
 class Dropping(nn.Module):
@@ -447,13 +450,13 @@ class Dropping(nn.Module):
 
 
 class DropsInBlocks(L.LightningModule):
-    def __init__(self, by_hand):
+    def __init__(self, shards_itself):
         super().__init__()
         torch.manual_seed(0)
-        self.blocks, self.by_hand = nn.ModuleList([Dropping()]), by_hand
+        self.blocks, self.shards_itself = nn.ModuleList([Dropping()]), shards_itself
 
     def training_step(self, x):
-        if self.by_hand:
+        if self.shards_itself:
             layout = self.trainer.strategy.group.layout(36)
             out = layout.gather(self.blocks[0](layout.shard(x), layout))
         else:
@@ -464,17 +467,17 @@ class DropsInBlocks(L.LightningModule):
     configure_optimizers = Language.configure_optimizers
 
 
-def fit_dropping(by_hand):
-    module, run = DropsInBlocks(by_hand), trainer(RECOMPUTE)
+def fit_dropping(shards_itself):
+    module, run = DropsInBlocks(shards_itself), trainer(RECOMPUTE)
     run.fit(module, DataLoader(torch.ones(1, 36, WIDTH)))
     mine = run.strategy.group.layout(36, causal=True).shard(module.kept, 0)
     assert torch.equal(weights(module)["blocks.0.probe"] != 1, module.kept)  # recomputation drew the same
     return mine, module.after
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_functional_dropout_differs_between_shards_and_the_shared_stream_stays_shared(by_hand):
-    (first, after), (second, also_after) = ranks.run(2, fit_dropping, by_hand)
+@pytest.mark.parametrize("shards_itself", [False, True])
+def test_functional_dropout_differs_between_shards_and_the_shared_stream_stays_shared(shards_itself):
+    (first, after), (second, also_after) = ranks.run(2, fit_dropping, shards_itself)
     assert 0.4 < (first == second).float().mean() < 0.6 and after == also_after
 
 
@@ -523,7 +526,7 @@ class WithDropout(GPT):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", slow("bf16-true")])
 def test_neither_rounding_nor_dropout_fails_the_probe(precision):
-    results = ranks.run(2, fit_and_listen, partial(Language, WithDropout), samples(2), {}, precision=precision)
+    results = ranks.run(2, fit_and_record, partial(Language, WithDropout), samples(2), {}, precision=precision)
     assert [result[1:] for result in results] == [([], 19), ([], 18)]
 
 
@@ -554,8 +557,8 @@ class UsesWeights(GPT):
     [({}, RECOMPUTE), slow({"uses": False}, {}), slow({"call": partial(checkpoint, use_reentrant=True)}, {})],
 )
 def test_attention_weights_that_leave_a_block_are_computed_only_if_used(settings, strategy):
-    said = ["need_weights=False"] * settings.get("uses", True)
-    check(partial(Language, UsesWeights, **settings), strategy=strategy, said=said)
+    warned = ["need_weights=False"] * settings.get("uses", True)
+    check(partial(Language, UsesWeights, **settings), strategy=strategy, warned=warned)
 
 
 class Switched(nn.Module):
@@ -596,7 +599,7 @@ class Switching(Language):
 
 @pytest.mark.parametrize("extra", [Switched, slow(SwitchedByArgument), slow(Sometimes)])
 def test_a_part_that_starts_to_mix_tokens_later_stays_exact(extra):
-    check(partial(Switching, extra=extra), said=["`roll` reaches across tokens"])
+    check(partial(Switching, extra=extra), warned=["`roll` reaches across tokens"])
 
 
 class Measuring(nn.Module):
@@ -633,7 +636,7 @@ class PassesThrice(GPT):
 
 def test_a_tensor_that_is_query_key_and_value_is_split_along_its_tokens_in_a_batch_of_many_rows():
     make, data = partial(Language, PassesThrice, is_frozen=False), samples(6, 4)
-    found, messages, _ = zip(*ranks.run(2, fit_and_listen, make, data, {}, 6))
+    found, messages, _ = zip(*ranks.run(2, fit_and_record, make, data, {}, 6))
     assert_same_weights(found, one_process(make, data, 6))
     assert not messages[0]
 
@@ -642,7 +645,7 @@ def test_a_tensor_that_is_passed_thrice_is_recomputed_from_the_host():
     check(partial(Language, PassesThrice, is_frozen=True), strategy=RECOMPUTE | {"activation_offload": True})
 
 
-class SharesRowsOut(Language):
+class DividesRows(Language):
     """Beside a Hugging Face model and a dropout, each rank runs the blocks on one row of the batch."""
 
     def __init__(self):
@@ -654,9 +657,9 @@ class SharesRowsOut(Language):
         return self.loss({"input_ids": batch["input_ids"].chunk(2)[self.global_rank]})
 
 
-def test_dropout_does_not_hide_that_the_work_is_shared_out_already():
-    found, messages, _ = zip(*ranks.run(2, fit_and_listen, SharesRowsOut, samples(2), {"check_model": False}))
-    assert_same_weights(found, one_process(SharesRowsOut, samples(2)))
+def test_dropout_does_not_hide_that_the_work_is_divided_already():
+    found, messages, _ = zip(*ranks.run(2, fit_and_record, DividesRows, samples(2), {"check_model": False}))
+    assert_same_weights(found, one_process(DividesRows, samples(2)))
     assert "different inputs" in messages[0][0]
 
 
@@ -680,7 +683,7 @@ class DropsAfterALayout(Language):
 
 @pytest.mark.slow
 def test_inputs_that_differ_only_by_dropout_are_sharded_beside_a_layout():
-    results = ranks.run(2, fit_and_listen, partial(DropsAfterALayout, WithDropout), samples(2), {})
+    results = ranks.run(2, fit_and_record, partial(DropsAfterALayout, WithDropout), samples(2), {})
     assert [result[1:] for result in results] == [([], 19), ([], 18)]
 
 
@@ -692,5 +695,5 @@ def first_block_whole():
 
 @pytest.mark.slow
 def test_dropout_in_a_whole_block_leaves_the_next_sharded():
-    results = ranks.run(2, fit_and_listen, partial(Language, first_block_whole), samples(2), {})
+    results = ranks.run(2, fit_and_record, partial(Language, first_block_whole), samples(2), {})
     assert [result[1:] for result in results] == [([], 19), ([], 18)]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.module_tracker import ModuleTracker
 
 from lit_cp.models.plain import describe
-from lit_cp.models.plain.trial import trying
+from lit_cp.models.plain.dry_run import block_dry_run
 from lit_cp.parallel.dry_run import Call
 from tests import ranks
 from tests.models.plain_models import GPT, WIDTH, Block, Language
@@ -143,7 +143,7 @@ class Stateful(nn.Module):
 def test_a_dry_run_leaves_tensors_and_random_streams_as_they_were(fails):
     module, x = Stateful(), torch.ones(1, 4, WIDTH)
     buffers, streams = dict(module.named_buffers()), (torch.get_rng_state().tolist(), random.getstate())
-    with suppress(ZeroDivisionError), trying(Call(module, (x,), {})):
+    with suppress(ZeroDivisionError), block_dry_run(Call(module, (x,), {})):
         module(x)
         module.weight.data.mul_(torch.rand(()) + random.random())
         if fails:

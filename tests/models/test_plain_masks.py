@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_cp.models.plain.masks import read
+from lit_cp.models.plain.masks import read_mask
 
 TOKENS = 41
 QUERY, KEY = torch.arange(TOKENS)[:, None], torch.arange(TOKENS)
@@ -25,16 +25,16 @@ KINDS = {
 @pytest.mark.parametrize("name", KINDS)
 def test_slices_hold_each_allowed_pair_once(name, additive):
     allowed = KINDS[name]
-    (sight,) = read((allowed.float().log() if additive else allowed)[None, None], TOKENS)
+    (ranges,) = read_mask((allowed.float().log() if additive else allowed)[None, None], TOKENS)
     counts = torch.zeros(TOKENS, TOKENS, dtype=torch.long)
-    for q, k, band in sight.mask().slices:
+    for q, k, band in ranges.to_mask().slices:
         for i in q:
             counts[i, [j for j in k if band.nearest <= i - j <= band.farthest]] += 1
     sees = allowed.any(1)
     assert torch.equal(counts[sees], allowed[sees].long())
-    assert torch.equal(torch.from_numpy(sight.counts > 0), sees)
+    assert torch.equal(torch.from_numpy(ranges.counts > 0), sees)
 
 
 @pytest.mark.parametrize("mask", [(QUERY - KEY) % 2 == 0, -(QUERY - KEY).abs().float()], ids=["strided", "bias"])
 def test_other_masks_are_not_taken_for_these(mask):
-    assert read(mask[None, None], TOKENS) is None
+    assert read_mask(mask[None, None], TOKENS) is None

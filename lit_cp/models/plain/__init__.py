@@ -1,6 +1,28 @@
-"""Models that are not Hugging Face's text models: their description, and how their tokens are shared out."""
+"""Context parallelism for plain PyTorch models: any module that is not one of Hugging Face's text models.
 
-from lit_cp.models.plain import attention as attention  # it and `rules` fill the table of operations
+Such a model knows nothing of shards, so its blocks are given a tensor subclass that, like a DTensor, has the whole
+sequence's shape and stores only this rank's tokens. An operation with a sharding rule runs on those tokens. Any other
+all-gathers first, so a missing rule costs time but never changes a result.
+
+At setup, `adapter` calls `describe` and `shard`. Both take the blocks from `plan`, which also reads `cp_plan`.
+
+A call of a block then goes through the folder like this:
+
+1. `shard` holds the block's wrappers. The outer one asks `inputs` for the arguments to run on.
+2. `inputs` looks up how this kind of call is sharded. The first time, it asks `search`, which
+   - finds the token axis, and what each submodule does with the tokens, by running `trace` on a few tokens;
+   - has `verify` compare the sharded block with the unsharded one, forward and backward.
+   Both run under `dry_run`, and `snapshot` undoes what they change.
+3. The arguments become the tensors of `sharded_tensor`, each with a `placement` that says where its tokens lie.
+4. The block's own code runs. Each operation finds its rule in `rules` or `attention`; `masks` turns a dense mask into
+   one that ring attention takes. `submodules` gives ordinary tensors to norms and MLPs, which need no rules. `hooks`
+   and `dropout` keep the user's hooks and random draws right.
+5. The result stays sharded for the next block, and `shard` all-gathers it after the last block of the stack.
+
+`calls` numbers the tensors among a call's arguments, and `messages` has the warnings.
+"""
+
+from lit_cp.models.plain import attention as attention  # importing it registers its rules, and those of `rules`
 from lit_cp.models.plain.describe import bare_block, describe, describe_stacks
 from lit_cp.models.plain.shard import shard_plain
 

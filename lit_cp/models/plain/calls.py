@@ -1,58 +1,77 @@
-"""The tensors among a call's arguments. Lists and dicts are left as they are, since a block may fill them."""
+"""Number and replace the tensors among a call's arguments.
+
+Tensors are numbered in the order in which they first appear, and one that is passed twice has one number. Tuples are
+looked into. Lists and dicts are passed on as they are, since a block may fill them for its caller.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_cp.parallel.dry_run import Call
 
+Change = Callable[[int, Tensor], Tensor]  # takes a tensor's number, and the tensor
 
-def mapped(call: Call, change: Callable[[int, Tensor], Tensor], like: Sequence[int] | None = None) -> Call:
-    """`change(number, x)` is called once for each tensor, however often it is passed.
 
-    `like` is the `numbering` of a call that this one is a copy of.
+def map_tensors(call: Call, change: Change, like: Sequence[int] | None = None) -> Call:
+    """Return the call with `change(number, x)` in place of each tensor, computed once however often `x` is passed.
+
+    Args:
+        like: the `numbering` of a call that this one is a copy of, to use in place of its own.
     """
     done: dict[int, Tensor] = {}
     upcoming = iter(numbering(call) if like is None else like)
 
     def once(x: Tensor) -> Tensor:
-        if (number := next(upcoming)) not in done:
+        number = next(upcoming)
+        if number not in done:
             done[number] = change(number, x)
         return done[number]
 
-    return _each(call, once)
+    return _map_occurrences(call, once)
+
+
+def map_output(module: nn.Module, output: Any, change: Change) -> Any:
+    """Do as `map_tensors` to what a module has returned."""
+    return map_tensors(Call(module, (output,), {}), change).args[0]
 
 
 def numbering(call: Call) -> list[int]:
-    """The tensor's number, wherever one is passed."""
-    known: dict[int, int] = {}
+    """Return the number of the tensor at each place where one is passed: `[0, 0, 1]` for `f(x, x, y)`."""
+    by_identity: dict[int, int] = {}
     found: list[int] = []
-    _each(call, lambda x: found.append(known.setdefault(id(x), len(known))))
+
+    def note(x: Tensor) -> None:
+        found.append(by_identity.setdefault(id(x), len(by_identity)))
+
+    _map_occurrences(call, note)
     return found
 
 
-def _each(call: Call, change: Callable[[Tensor], object]) -> Call:
+def tensors(call: Call) -> list[Tensor]:
+    """Return the call's distinct tensors, each at the index of its number."""
+    found: dict[int, Tensor] = {}
+    map_tensors(call, found.setdefault)
+    return list(found.values())
+
+
+def numbers_by_name(call: Call) -> dict[str, int]:
+    """Return the number of each argument that is itself a tensor, by its name in the module's `forward`."""
+    named = dict(zip(inspect.signature(call.module.forward).parameters, call.args)) | call.kwargs
+    by_identity = {id(x): number for number, x in enumerate(tensors(call))}
+    return {name: by_identity[id(x)] for name, x in named.items() if isinstance(x, Tensor)}
+
+
+def _map_occurrences(call: Call, change: Callable[[Tensor], object]) -> Call:
     def visit(x: Any) -> Any:
         if isinstance(x, Tensor):
             return change(x)
         if type(x) is tuple:
             return tuple(map(visit, x))
-        return x._make(map(visit, x)) if isinstance(x, tuple) and hasattr(x, "_make") else x
+        if isinstance(x, tuple) and hasattr(x, "_make"):  # a named tuple
+            return x._make(map(visit, x))
+        return x
 
     return Call(call.module, visit(call.args), {name: visit(x) for name, x in call.kwargs.items()})
-
-
-def tensors(call: Call) -> list[Tensor]:
-    """By the numbers that `mapped` gives them."""
-    found: dict[int, Tensor] = {}
-    mapped(call, found.setdefault)
-    return list(found.values())
-
-
-def numbers(call: Call) -> dict[str, int]:
-    """Of the tensors that are arguments themselves, by the arguments' names."""
-    named = dict(zip(inspect.signature(call.module.forward).parameters, call.args)) | call.kwargs
-    by_identity = {id(x): number for number, x in enumerate(tensors(call))}
-    return {name: by_identity[id(x)] for name, x in named.items() if isinstance(x, Tensor)}

@@ -1,8 +1,13 @@
-"""Which random stream an `nn.Dropout` outside the Hugging Face models draws from."""
+"""Choose the random stream of each `nn.Dropout` outside the Hugging Face models.
+
+Outside sharded blocks every context rank holds the same whole tensors, which must stay equal, so dropout draws from the
+stream that the ranks share. Inside such a block the sharding rules give each rank its own. But once the user's code
+shards tensors itself, any tensor may be a shard, and a shared stream would repeat one mask on all of them.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,32 +16,46 @@ from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.modules import wrap_forward
 
 
-class Dropouts:
-    """The shared stream, so that what is whole stays alike on all ranks; sharded blocks draw apart by themselves.
+class _Choice(NamedTuple):
+    update: int  # the number of optimizer steps when it was made
+    is_per_rank: bool
 
-    Once the user's code `is_by_hand`, any tensor may be a shard, and each rank has its own stream. A module keeps its
-    choice until the next update, so that recomputation repeats it.
+
+class DropoutStreams:
+    """Wraps the `nn.Dropout`s among `modules`, so that they draw from `own_stream` once `user_shards()` is true.
+
+    A module keeps its choice until the next optimizer step, so that recomputation repeats it.
     """
 
     def __init__(
         self,
-        parts: Iterable[nn.Module],
-        is_by_hand: Callable[[], bool],
+        modules: Iterable[nn.Module],
+        user_shards: Callable[[], bool],
         own_stream: Callable[..., Any],
         fsdp_root: FsdpRoot,
     ) -> None:
-        self._is_by_hand, self._own_stream, self._fsdp_root = is_by_hand, own_stream, fsdp_root
-        self._choices: dict[nn.Dropout, tuple[int, bool]] = {}  # the update at which each was made, and "apart"
-        for part in parts:
-            if isinstance(part, nn.Dropout):
-                wrap_forward(part, partial(self._draw, part))
+        self._user_shards = user_shards
+        self._own_stream = own_stream
+        self._fsdp_root = fsdp_root
+        self._choices: dict[nn.Dropout, _Choice] = {}
+        for module in modules:
+            if isinstance(module, nn.Dropout):
+                wrap_forward(module, partial(self._forward, module))
 
-    def drawing_apart(self) -> set[nn.Module]:
-        return {part for part, (_, apart) in self._choices.items() if apart and part.training and part.p > 0}
+    def per_rank(self) -> set[nn.Module]:
+        """Return the active dropouts whose last mask differed between ranks."""
+        return {
+            dropout
+            for dropout, choice in self._choices.items()
+            if choice.is_per_rank and dropout.training and dropout.p > 0
+        }
 
-    def _draw(self, part: nn.Dropout, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not part.training:
+    def _forward(self, dropout: nn.Dropout, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not dropout.training:
             return forward(*args, **kwargs)
-        if part not in self._choices or self._choices[part][0] != self._fsdp_root.updates:
-            self._choices[part] = self._fsdp_root.updates, self._is_by_hand()
-        return self._own_stream(forward, *args, **kwargs) if self._choices[part][1] else forward(*args, **kwargs)
+        update = self._fsdp_root.updates
+        if dropout not in self._choices or self._choices[dropout].update != update:
+            self._choices[dropout] = _Choice(update, self._user_shards())
+        if self._choices[dropout].is_per_rank:
+            return self._own_stream(forward, *args, **kwargs)
+        return forward(*args, **kwargs)

@@ -24,7 +24,7 @@ _TORCH_ATTENTION_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     """A model's blocks, and what the user has declared about them.
 
     Attributes:
@@ -42,7 +42,7 @@ class Plan:
     hints: dict[nn.Module, Axes]
 
 
-def read_plan(model: nn.Module) -> Plan:
+def read_plan(model: nn.Module) -> BlockPlan:
     """Plan all of `model` but the Hugging Face text models in it. Raises ValueError for a bad `cp_plan`."""
     text_models = [found for found in hf_models(model).values() if found.main_input_name == "input_ids"]
     in_text_models = {part for found in text_models for part in found.modules()}
@@ -71,7 +71,7 @@ def read_plan(model: nn.Module) -> Plan:
     unclaimed = names.keys() - {part for block in axes for part in block.modules()}
     for stack in _find_stacks(model, names):
         candidates.append([block for block in stack if unclaimed.issuperset(block.modules())])
-    return Plan(_without_repeats(candidates), names, styles, axes, hints)
+    return BlockPlan(_without_repeats(candidates), names, styles, axes, hints)
 
 
 def _without_repeats(stacks: list[list[nn.Module]]) -> list[list[nn.Module]]:

@@ -1,4 +1,9 @@
-"""The operations that run on a rank's own tokens, and where each leaves them."""
+"""Sharding rules: the operations that run on a rank's own tokens, and where each leaves the tokens in its result.
+
+A rule takes an `Op` and returns its result, or NotImplemented if these arguments would mix tokens; the operation then
+runs on the gathered sequence. That choice must rest on global shapes and placements alone, never on what this rank
+holds, since all ranks must gather together. To add an operation, put its name in the table at the end.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,224 +15,286 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_cp.models.plain.advice import OWN_PRODUCT
-from lit_cp.models.plain.place import Place
-from lit_cp.models.plain.sharded import (
+from lit_cp.models.plain.messages import OWN_PRODUCT
+from lit_cp.models.plain.placement import Placement
+from lit_cp.models.plain.sharded_tensor import (
     RULES,
     CannotFollowError,
     Op,
     Rule,
     Sharded,
+    from_local,
     functions,
-    local,
     local_at,
     shape_of,
-    sharded,
+    to_local,
     whole,
 )
 
 
 def _only_first(op: Op) -> Sharded | None:
-    return op.first if isinstance(op.first, Sharded) and len(op.stand_ins) == 1 else None
+    """Return the first argument, if it is sharded and no other is."""
+    return op.first if isinstance(op.first, Sharded) and len(op.virtual) == 1 else None
 
 
-def _result(op: Op, out: Any, place: Place) -> Any:
+def _result(op: Op, out: Any, placement: Placement) -> Any:
+    """Wrap a local result. An in-place operation returns the tensor that it was given."""
     if op.written is not None:
         return op.written
     if isinstance(out, tuple):
-        return type(out)([sharded(x, place) for x in out])
-    return sharded(out, place)
+        return type(out)([from_local(x, placement) for x in out])
+    return from_local(out, placement)
 
 
-def broadcast_part(x: Tensor, place: Place, ndim: int) -> Tensor | None:
-    """What this rank needs of `x`, which is broadcast to `ndim` axes with the tokens at `place`."""
+def _on_meta(x: Tensor) -> Tensor:
+    """Return a meta tensor of the global shape, on which torch checks the arguments and infers the result's shape."""
+    return torch.empty(shape_of(x), dtype=x.dtype, device="meta")
+
+
+def local_operand(x: Tensor, placement: Placement, ndim: int) -> Tensor | None:
+    """Return what this rank needs of `x`, which is broadcast to `ndim` axes with the tokens at `placement`.
+
+    None means that `x` has its tokens elsewhere.
+    """
     shape = shape_of(x)
-    dim = place.dim + len(shape) - ndim
+    dim = placement.dim + len(shape) - ndim  # broadcasting aligns the last axes
     if not isinstance(x, Sharded) and (dim < 0 or shape[dim] == 1):
         return x
-    return local_at(x, place.at(dim))
+    return local_at(x, placement.at(dim))
 
 
 def elementwise(op: Op) -> Any:
+    """Run a broadcasting operation. Whole operands that run along the tokens, such as rotary tables, are cut."""
+    writes_to_whole = not isinstance(op.written, Sharded | None)
+    is_nonzero = op.name == "where" and len(op.args) + len(op.kwargs) == 1  # `where(condition)` returns indices
+    if writes_to_whole or is_nonzero:
+        return NotImplemented
     tensors = [x for x in (*op.args, *op.kwargs.values()) if isinstance(x, Tensor)]
-    if not isinstance(op.written, Sharded | None) or (op.name == "where" and len(op.args) + len(op.kwargs) == 1):
+    lead = op.virtual[0]
+    ndim = max(len(shape_of(x)) for x in tensors)
+    placement = lead.placement.at(lead.placement.dim + ndim - len(lead.global_shape))
+    operands = {id(x): local_operand(x, placement, ndim) for x in tensors}
+    if any(operand is None for operand in operands.values()):
         return NotImplemented
-    lead, ndim = op.stand_ins[0], max(len(shape_of(x)) for x in tensors)
-    place = lead.place.at(lead.place.dim + ndim - len(lead.extent))
-    parts = {id(x): broadcast_part(x, place, ndim) for x in tensors}
-    if any(part is None for part in parts.values()):
-        return NotImplemented
-    return _result(op, op.on(lambda x: parts[id(x)], Tensor), place)
+    return _result(op, op.run_on(lambda x: operands[id(x)], Tensor), placement)
 
 
 def _random(op: Op) -> Any:
-    def drawn() -> Any:
-        if op.stand_ins[0].place.local_size == 0:  # the shared stream must move on here as on the other ranks
-            op.on(lambda x: torch.zeros(1, dtype=x.dtype, device=x.device), Tensor)
+    """Run an elementwise draw, such as dropout, with other numbers on each rank."""
+    placement = op.virtual[0].placement
+
+    def draw() -> Any:
+        # The shared stream moves on only if a number is drawn, and must move on a rank without tokens too.
+        if placement.local_size == 0:
+            op.run_on(lambda x: torch.zeros(1, dtype=x.dtype, device=x.device), Tensor)
         return elementwise(op)
 
-    return op.stand_ins[0].place.share.draw(drawn)
+    return placement.shard.on_own_stream(draw)
 
 
 def _conversion(op: Op) -> Any:
-    """Any other tensor gives only its dtype and device."""
-    x, mine = op.first, local(op.first)
-    out = op.on(lambda other: mine if other is x else local(other))
+    """Run a cast or a copy of the first argument. Any other tensor gives only its dtype and device."""
+    x = op.first
+    local = to_local(x)
+    out = op.run_on(lambda other: local if other is x else to_local(other))
     if not isinstance(x, Sharded) or not isinstance(out, Tensor):
         return out
-    if out.device != mine.device:
-        return op.on(whole)
-    return x if out is mine else sharded(out, x.place)
+    if out.device != local.device:  # the group's collectives might not reach it there
+        return op.run_on(whole)
+    return x if out is local else from_local(out, x.placement)
 
 
 def _new(op: Op) -> Any:
-    return op.on(local) if _only_first(op) is not None else NotImplemented
+    """Run `x.new_zeros(...)` and the like, whose result is an ordinary tensor of the shape that is asked for."""
+    return op.run_on(to_local) if _only_first(op) is not None else NotImplemented
 
 
 def _on_last_axes(count: Callable[[Op], int], op: Op) -> Any:
-    if (x := _only_first(op)) is None or x.place.dim >= len(x.extent) - count(op):
+    """Run an operation that works on the last `count(op)` axes, such as a linear layer or a norm."""
+    x = _only_first(op)
+    if x is None or x.placement.dim >= len(x.global_shape) - count(op):
         return NotImplemented
-    return _result(op, op.on(local), x.place)
+    return _result(op, op.run_on(to_local), x.placement)
 
 
 def _along(position: int, default: int | None, op: Op) -> Any:
-    """It works along the axes that one argument names, and keeps or drops those."""
+    """Run an operation that works along the axes in its argument at `position`, and keeps or drops those axes."""
     given = op.argument(position, "dim", op.kwargs.get("dims", op.kwargs.get("axis", default)))
     if isinstance(given, Tensor):  # max(a, b)
         return elementwise(op)
     dims = given if isinstance(given, tuple | list) else [given]
-    if (x := _only_first(op)) is None or not dims or any(type(dim) is not int for dim in dims):
+    x = _only_first(op)
+    if x is None or not dims or any(type(dim) is not int for dim in dims):
         return NotImplemented
-    dims = [dim % len(x.extent) for dim in dims]
-    if x.place.dim in dims:
+    ndim, token_dim = len(x.global_shape), x.placement.dim
+    dims = [dim % ndim for dim in dims]
+    if token_dim in dims:
         return NotImplemented
-    out = op.on(local)
-    dropped = (out[0] if isinstance(out, tuple) else out).ndim < len(x.extent)
-    return _result(op, out, x.place.at(x.place.dim - dropped * sum(dim < x.place.dim for dim in dims)))
+    out = op.run_on(to_local)
+    drops_axes = (out[0] if isinstance(out, tuple) else out).ndim < ndim
+    if drops_axes:
+        token_dim -= len([dim for dim in dims if dim < token_dim])
+    return _result(op, out, x.placement.at(token_dim))
 
 
-def _ghost(x: Tensor) -> Tensor:
-    return torch.empty(shape_of(x), dtype=x.dtype, device="meta")
-
-
-def _run_of(x: Sharded, start: int, stop: int) -> Tensor:
-    place = replace(x.place, start=x.place.start + start, stop=x.place.start + stop)
-    return sharded(local(x).narrow(place.dim, place.rows.start - x.place.rows.start, len(place.rows)), place)
+def _token_slice(x: Sharded, start: int, stop: int) -> Tensor:
+    """Return a view of the tokens from `start` to `stop` of `x`. They stay on the ranks that hold them."""
+    old = x.placement
+    new = replace(old, start=old.start + start, stop=old.start + stop)
+    return from_local(to_local(x).narrow(new.dim, new.rows.start - old.rows.start, len(new.rows)), new)
 
 
 def _split(op: Op) -> Any:
+    """Run `split` or `chunk`, also along the tokens."""
     x = _only_first(op)
-    if x is None or op.argument(2, "dim", 0) % len(x.extent) != x.place.dim or not x.place.is_flat:
+    if x is None or op.argument(2, "dim", 0) % len(x.global_shape) != x.placement.dim or not x.placement.is_flat:
         return _along(2, 0, op)
-    edges = accumulate((part.shape[x.place.dim] for part in op.on(_ghost)), initial=0)
-    return tuple(_run_of(x, start, stop) for start, stop in pairwise(edges))
+    sizes = [piece.shape[x.placement.dim] for piece in op.run_on(_on_meta)]
+    return tuple(_token_slice(x, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))
 
 
 def _reshape(op: Op) -> Any:
-    """The tokens stay whole if one new axis holds them, with only factors of their neighbours."""
-    x, like = op.first, op.on(_ghost, Tensor)
-    if not isinstance(x, Sharded):
+    """Reshape locally if one new axis holds all the tokens, with only factors of the neighbouring axes."""
+    x, like = op.first, op.run_on(_on_meta, Tensor)
+    if not isinstance(x, Sharded):  # `whole.view_as(sharded)`
         return x.reshape(like.shape)
     if like.dtype != x.dtype or 0 in like.shape:
         return NotImplemented
-    old, shape = x.place, like.shape
-    before, after = math.prod(x.extent[: old.dim]) * old.outer, math.prod(x.extent[old.dim + 1 :]) * old.inner
+    old, shape = x.placement, like.shape
+    # In row-major order the tensor is `[before, tokens, after]`, whatever its shape.
+    before = math.prod(x.global_shape[: old.dim]) * old.outer
+    after = math.prod(x.global_shape[old.dim + 1 :]) * old.inner
     for dim in range(len(shape)):
-        (outer, left), (inner, right) = divmod(before, shape[:dim].numel()), divmod(after, shape[dim + 1 :].numel())
-        if not left and not right:
-            place = replace(old, dim=dim, outer=outer, inner=inner)
-            return sharded(local(x).reshape(*shape[:dim], place.local_size, *shape[dim + 1 :]), place)
+        outer, left_before = divmod(before, shape[:dim].numel())
+        inner, left_after = divmod(after, shape[dim + 1 :].numel())
+        if not left_before and not left_after:
+            new = replace(old, dim=dim, outer=outer, inner=inner)
+            return from_local(to_local(x).reshape(*shape[:dim], new.local_size, *shape[dim + 1 :]), new)
     return NotImplemented
 
 
 def _permute(op: Op) -> Any:
+    """Reorder axes. To see where the token axis goes, do the same to a meta tensor whose axis i has stride i + 1."""
     x = op.first
-    labelled = torch.empty_strided(x.extent, [*range(1, len(x.extent) + 1)], device="meta")  # a stride names each axis
-    return sharded(op.on(local), x.place.at(op.on(lambda _: labelled).stride().index(x.place.dim + 1)))
+    labelled = torch.empty_strided(x.global_shape, [*range(1, len(x.global_shape) + 1)], device="meta")
+    out = op.run_on(to_local)
+    dim = op.run_on(lambda _: labelled).stride().index(x.placement.dim + 1)
+    return from_local(out, x.placement.at(dim))
 
 
 def _expand(op: Op) -> Any:
-    x, shape = op.first, op.on(_ghost, Tensor).shape
-    if not isinstance(x, Sharded):
+    """Expand or repeat along axes other than the tokens'."""
+    x, shape = op.first, op.run_on(_on_meta, Tensor).shape
+    if not isinstance(x, Sharded):  # `whole.expand_as(sharded)`
         return x.expand(shape)
-    place = x.place.at(x.place.dim + len(shape) - len(x.extent))
-    if shape[place.dim] != place.size:
+    placement = x.placement.at(x.placement.dim + len(shape) - len(x.global_shape))
+    if shape[placement.dim] != placement.size:
         return NotImplemented
     if op.name in ("repeat", "tile"):
-        return sharded(op.on(local), place)
-    return sharded(local(x).expand(*shape[: place.dim], place.local_size, *shape[place.dim + 1 :]), place)
+        return from_local(op.run_on(to_local), placement)
+    local_shape = *shape[: placement.dim], placement.local_size, *shape[placement.dim + 1 :]
+    return from_local(to_local(x).expand(*local_shape), placement)
 
 
 def _indexed(x: Tensor, index: Any) -> Tensor | None:
-    """A view of `x`, if the index is basic and takes a run of its tokens."""
+    """Return the view `x[index]`, if the index is basic and takes a contiguous range of tokens. Otherwise None."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not isinstance(x, Sharded) or not all(
-        item is None or item is ... or type(item) in (int, slice) for item in items
-    ):
+    if not isinstance(x, Sharded):
         return None
-    rest = [slice(None)] * (len(x.extent) - sum(type(item) in (int, slice) for item in items))
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = rest
-    at = [i for i, item in enumerate(items) if item is not None][x.place.dim]
+    if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+        return None
+
+    # Spell out the ellipsis, or the one that is implied at the end, so that every axis has an item.
+    indexed_axes = len([item for item in items if type(item) in (int, slice)])
+    ellipsis = items.index(...) if ... in items else len(items)
+    items[ellipsis : ellipsis + 1] = [slice(None)] * (len(x.global_shape) - indexed_axes)
+    item_of_axis = [i for i, item in enumerate(items) if item is not None]
+    at = item_of_axis[x.placement.dim]
     if type(items[at]) is not slice:
         return None
-    start, stop, step = items[at].indices(x.place.size)
-    if step != 1 or stop <= start or (stop - start < x.place.size and not x.place.is_flat):
+    start, stop, step = items[at].indices(x.placement.size)
+    takes_all = stop - start == x.placement.size
+    if step != 1 or stop <= start or not (takes_all or x.placement.is_flat):
         return None
+
+    tokens = x if takes_all else _token_slice(x, start, stop)
     items[at] = slice(None)
-    part = x if stop - start == x.place.size else _run_of(x, start, stop)
-    return sharded(local(part)[tuple(items)], vars(part)["place"].at(sum(type(item) is not int for item in items[:at])))
+    dim = len([item for item in items[:at] if type(item) is not int])  # an integer drops its axis
+    return from_local(to_local(tokens)[tuple(items)], vars(tokens)["placement"].at(dim))
 
 
 def _get_item(op: Op) -> Any:
-    return NotImplemented if (part := _indexed(*op.args)) is None else part
+    view = _indexed(*op.args)
+    return NotImplemented if view is None else view
 
 
 def _set_item(op: Op) -> Any:
     x, index, value = op.args
-    if (part := _indexed(x, index)) is None or (isinstance(value, Tensor) and value.ndim > part.ndim):
+    view = _indexed(x, index)
+    if view is None or (isinstance(value, Tensor) and value.ndim > view.ndim):
         return NotImplemented
-    part.copy_(value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=x.dtype))
+    view.copy_(value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=x.dtype))
     return None
 
 
 def _join(op: Op) -> Any:
-    tensors, lead, stacks = op.argument(0, "tensors"), op.stand_ins[0], op.name == "stack"
-    dim, place = op.argument(1, "dim", op.kwargs.get("axis", 0)) % (len(lead.extent) + stacks), lead.place
-    if stacks or dim != place.dim:
-        parts: list[Any] = [local_at(x, place) for x in tensors]
-        if any(part is None for part in parts):
+    """Run `stack` or `cat`. Along the tokens, only neighbouring ranges of one sequence can be joined."""
+    tensors, lead = op.argument(0, "tensors"), op.virtual[0]
+    placement, adds_axis = lead.placement, op.name == "stack"
+    ndim = len(lead.global_shape) + 1 if adds_axis else len(lead.global_shape)
+    dim = op.argument(1, "dim", op.kwargs.get("axis", 0)) % ndim
+    if adds_axis or dim != placement.dim:
+        operands: list[Any] = [local_at(x, placement) for x in tensors]
+        if any(operand is None for operand in operands):
             return NotImplemented
-        return sharded(op.func(parts, dim), place.at(place.dim + (stacks and dim <= place.dim)))
-    if not all(isinstance(x, Sharded) and x.place.is_flat for x in tensors):
+        if adds_axis and dim <= placement.dim:
+            placement = placement.at(placement.dim + 1)
+        return from_local(op.func(operands, dim), placement)
+
+    if not all(isinstance(x, Sharded) and x.placement.is_flat for x in tensors):
         return NotImplemented
-    if not all(b.place.matches(replace(a.place, start=a.place.stop, stop=b.place.stop)) for a, b in pairwise(tensors)):
-        return NotImplemented
-    return sharded(op.on(local), replace(place, stop=tensors[-1].place.stop))
+    for earlier, later in pairwise(x.placement for x in tensors):
+        if not later.matches(replace(earlier, start=earlier.stop, stop=later.stop)):
+            return NotImplemented
+    return from_local(op.run_on(to_local), replace(placement, stop=tensors[-1].placement.stop))
 
 
 def _contract(operands: list[Tensor], axes: list[str], result: str, run: Callable[..., Tensor]) -> Any:
-    """A product in Einstein's notation. An operand whose tokens lie along another axis is gathered alone."""
-    held = [(x.place, names[x.place.dim]) for x, names in zip(operands, axes) if isinstance(x, Sharded)]
-    place, name = held[0]
-    if name not in result or any(names.count(name) > 1 for names in axes):
+    """Run a product, given a letter for each axis of the operands and the result, as in `einsum`.
+
+    The first sharded operand's tokens stay sharded. An operand whose tokens have another letter, such as the keys in
+    `q @ k.mT`, is gathered alone.
+    """
+    sharded = [(x.placement, letters[x.placement.dim]) for x, letters in zip(operands, axes) if isinstance(x, Sharded)]
+    placement, token_letter = sharded[0]
+    if token_letter not in result or any(letters.count(token_letter) > 1 for letters in axes):
         return NotImplemented
-    parts = []
-    for x, names in zip(operands, axes):
-        part = broadcast_part(x, place.at(names.index(name)), len(names)) if name in names else x
-        if part is None:
+    shard, ready = placement.shard, []
+    for x, letters in zip(operands, axes):
+        operand: Tensor | None = x
+        if token_letter in letters:
+            operand = local_operand(x, placement.at(letters.index(token_letter)), len(letters))
+        if operand is None:
             return NotImplemented
-        if isinstance(part, Sharded):
-            place.share.witness("attention" if place.tokens == place.share.length else "shard", True)
-            place.share.report(OWN_PRODUCT)
-        parts.append(whole(part))
-    return sharded(run(*parts), place.at(result.index(name)))
+        if isinstance(operand, Sharded):
+            shard.record("attention" if placement.tokens == shard.length else "positions", True)
+            shard.report_gather(OWN_PRODUCT)
+        ready.append(whole(operand))
+    return from_local(run(*ready), placement.at(result.index(token_letter)))
+
+
+def _last(letters: str, count: int) -> str:
+    """Name `count` batch axes. They are taken from the end, since broadcasting aligns the last axes."""
+    return letters[len(letters) - count :]
 
 
 def _matmul(op: Op) -> Any:
-    if len(op.args) != 2 or min(ranks := [len(shape_of(x)) for x in op.args]) < 2:
+    if len(op.args) != 2:
         return NotImplemented
-    left, right, result = ("ABCDEFGH"[8 - (rank - 2) :] for rank in (*ranks, max(ranks)))
+    ndims = [len(shape_of(x)) for x in op.args]
+    if min(ndims) < 2:
+        return NotImplemented
+    left, right, result = (_last("ABCDEFGH", ndim - 2) for ndim in (*ndims, max(ndims)))
     return _contract([*op.args], [left + "ij", right + "jk"], result + "ik", op.func)
 
 
@@ -235,14 +302,18 @@ def _einsum(op: Op) -> Any:
     equation, *operands = op.args
     if not isinstance(equation, str) or "->" not in equation:
         return NotImplemented
-    operands = [*operands[0]] if isinstance(operands[0], list | tuple) else operands
-    given, result = equation.replace(" ", "").split("->")
-    counts = [len(shape_of(x)) - len(names.replace("...", "")) for x, names in zip(operands, given.split(","))]
-    axes = [names.replace("...", "01234567"[8 - count :]) for names, count in zip(given.split(","), counts)]
-    return _contract(operands, axes, result.replace("...", "01234567"[8 - max(counts) :]), partial(op.func, equation))
+    if isinstance(operands[0], list | tuple):
+        operands = list(operands[0])
+    inputs, result = equation.replace(" ", "").split("->")
+    terms = inputs.split(",")
+    # Digits name the axes under an ellipsis, since no equation uses them.
+    counts = [len(shape_of(x)) - len(term.replace("...", "")) for x, term in zip(operands, terms)]
+    axes = [term.replace("...", _last("01234567", count)) for term, count in zip(terms, counts)]
+    result = result.replace("...", _last("01234567", max(counts)))
+    return _contract(operands, axes, result, partial(op.func, equation))
 
 
-def _raw(op: Op) -> Any:
+def _refuse(op: Op) -> Any:
     raise CannotFollowError(
         f"`{op.name}` uses a tensor's memory or changes its shape in place, which lit_cp cannot follow"
     )
@@ -290,6 +361,6 @@ _TABLE: list[tuple[Rule, str | list[str]]] = [
     (_join, "cat concat concatenate stack"),
     (_matmul, "matmul __matmul__ bmm mm"),
     (_einsum, "einsum"),
-    (_raw, "data_ptr untyped_storage storage set_ resize_ squeeze_ unsqueeze_ transpose_ t_ as_strided_ detach_"),
+    (_refuse, "data_ptr untyped_storage storage set_ resize_ squeeze_ unsqueeze_ transpose_ t_ as_strided_ detach_"),
 ]
 RULES.update({function: rule for rule, names in _TABLE for function in functions(names)})

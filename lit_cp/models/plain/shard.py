@@ -1,4 +1,17 @@
-"""Apply context parallelism to plain blocks: split the tokens at a stack's first block, and gather after its last."""
+"""Apply context parallelism to plain blocks: shard the tokens at a stack's first block, and gather after its last.
+
+Activation checkpointing and offloading save a block's inputs, and hand them back without their class. So they must see
+only ordinary tensors, and each block gets a wrapper on either side of them. From the outside in:
+
+    FSDP
+    _without_views     keeps FSDP's backward hooks from being lost
+    _OuterWrapper      shards the arguments, and passes them on as local tensors, with their placements beside them
+    run_layers         activation checkpointing, offloading and fusion
+    _inner_wrapper     makes sharded tensors of them again, also in recomputation
+    the block's forward
+
+Results go back the same way.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -10,15 +23,22 @@ from torch import Tensor, nn
 
 from lit_cp.compat import torch_compat
 from lit_cp.context.layout import Layout
-from lit_cp.models.plain import advice
-from lit_cp.models.plain.calls import mapped, numbering, tensors
-from lit_cp.models.plain.dropout import Dropouts
-from lit_cp.models.plain.parts import common_place, gathered_call, run_locally
-from lit_cp.models.plain.place import Place, RankShare
-from lit_cp.models.plain.plan import read_plan
-from lit_cp.models.plain.sharded import Deferred, Sharded, all_whole, local, settled, sharded, stand_ins
-from lit_cp.models.plain.sharding import Sharding, StackState, saving_hooks
-from lit_cp.models.plain.watch import Places
+from lit_cp.models.plain import messages
+from lit_cp.models.plain.calls import map_output, map_tensors, numbering
+from lit_cp.models.plain.dropout import DropoutStreams
+from lit_cp.models.plain.inputs import InputSharder, StackState, count_saved_tensor_hooks, sharded_placements
+from lit_cp.models.plain.placement import LayoutShard, Placement, Placements
+from lit_cp.models.plain.plan import has_forward, read_plan
+from lit_cp.models.plain.sharded_tensor import (
+    Deferred,
+    Sharded,
+    all_whole,
+    from_local,
+    gather_but_defer,
+    to_local,
+    virtual_tensors,
+)
+from lit_cp.models.plain.submodules import common_placement, gather_arguments, run_locally
 from lit_cp.parallel import rng
 from lit_cp.parallel.dry_run import Call
 from lit_cp.parallel.fsdp_root import FsdpRoot
@@ -27,7 +47,7 @@ from lit_cp.parallel.mesh import Mesh
 from lit_cp.parallel.model_spec import ModelSpec
 from lit_cp.parallel.modules import wrap_forward
 
-_PASSAGE = "lit_cp_passage"  # the keyword under which it goes through the wrappers of a layer
+_PLACEMENTS_KEYWORD = "lit_cp_placements"  # under which `_CallPlacements` goes from the outer wrapper to the inner
 
 
 def shard_plain(
@@ -38,49 +58,55 @@ def shard_plain(
     setting: Setting,
     own_stream: Callable[..., Any],
 ) -> None:
-    """All of the module but the described `models`. Nothing is decided until a block is first called."""
+    """Wrap the blocks of `spec.model` for context parallelism and activation checkpointing, before FSDP is applied.
+
+    How a block is sharded is decided when it is first called.
+
+    Args:
+        models: the models inside it that are sharded in their own way.
+        own_stream: calls a function on a random stream that differs between ranks.
+    """
     if mesh.degrees.context == 1:
         run_layers(spec, setting)
         _protect_fsdp_hooks(spec)
         return
     plan = read_plan(spec.model)
     stacks = [StackState(blocks) for blocks in plan.stacks]
+    stack_of = {block: stack for stack in stacks for block in stack.blocks}
 
-    def is_by_hand() -> bool:
-        """With neither blocks nor a model to shard, only the user's code can be doing it."""
+    def user_shards() -> bool:
+        """Whether the user's code divides the work. With neither blocks nor a model to shard, nothing else can."""
         return mesh.group.has_layouts or any(stack.left_alone for stack in stacks) or not (stacks or models)
 
-    inside = {part for model in models for part in model.backbones[0].modules()}
-    dropouts = Dropouts(
-        (part for part in spec.model.modules() if part not in inside), is_by_hand, own_stream, fsdp_root
-    )
-    sharding = Sharding(plan, mesh, setting, own_stream, dropouts)
-    for stack in stacks:
-        for block in stack.blocks:
-            wrap_forward(block, partial(_inside, block, stack, own_stream))
-    forwards = {block: block.forward for stack in stacks for block in stack.blocks}
+    in_backbones = {part for model in models for part in model.backbones[0].modules()}
+    own_modules = [part for part in spec.model.modules() if part not in in_backbones]
+    dropouts = DropoutStreams(own_modules, user_shards, own_stream, fsdp_root)
+    sharder = InputSharder(plan, mesh, setting, own_stream, dropouts)
+
+    for block, stack in stack_of.items():
+        wrap_forward(block, partial(_inner_wrapper, block, stack, own_stream))
+    inner_forwards = {block: block.forward for block in stack_of}
     run_layers(spec, setting)
-    for stack in stacks:
-        for block in stack.blocks:
-            wrap_forward(block, _Outside(block, stack, forwards[block], sharding))
+    for block, stack in stack_of.items():
+        wrap_forward(block, _OuterWrapper(block, stack, inner_forwards[block], sharder))
     _protect_fsdp_hooks(spec)
-    for owner in _owners(spec.model, forwards):
-        wrap_forward(owner, _gathering)
+    for caller in _callers(spec.model, stack_of):
+        wrap_forward(caller, _gather_result)
     if not models:
-        fsdp_root.after_first_update.append(sharding.warn_if_idle)
+        fsdp_root.after_first_update.append(sharder.warn_if_nothing_sharded)
 
 
 @dataclass(eq=False)
-class _Passage:
-    """Recomputation, offloading and the memory budget see plain tensors. This takes their places past them."""
+class _CallPlacements:
+    """Carries the placements of one call's arguments and results past the wrappers that see only local tensors."""
 
-    layout: Layout  # for the budget, since what attention saves depends on it
-    inputs: Places
+    layout: Layout  # automatic checkpointing reads it, since what attention saves depends on it
+    inputs: Placements
     numbering: list[int]  # a tensor that is passed twice comes back from the host as two
-    outputs: list[Place | None] = field(default_factory=list)
+    outputs: list[Placement | None] = field(default_factory=list)  # by number; the inner wrapper sets it
 
 
-def _inside(
+def _inner_wrapper(
     block: nn.Module,
     stack: StackState,
     own_stream: Callable[..., Any],
@@ -89,119 +115,136 @@ def _inside(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if (passage := kwargs.pop(_PASSAGE, None)) is not None:
-        return _resume(forward, Call(block, args, kwargs), passage)
+    """Run the block's own forward: on sharded tensors if placements came with the call, and otherwise as it is."""
+    placements = kwargs.pop(_PLACEMENTS_KEYWORD, None)
+    if placements is not None:
+        return _run_sharded(forward, Call(block, args, kwargs), placements)
     if torch.compiler.is_compiling() or not (block.training and True in stack.left_alone):
         return forward(*args, **kwargs)
-    with rng.OwnDropout(own_stream):
+    with rng.OwnDropout(own_stream):  # the user's code has sharded the tensors, so each rank needs its own mask
         return forward(*args, **kwargs)
 
 
 @torch.compiler.disable(reason="the block's tokens are sharded by lit_cp")
-def _resume(forward: Callable[..., Any], call: Call, passage: _Passage) -> Any:
-    places, outputs = passage.inputs, []
-    call = mapped(call, lambda n, x: sharded(x.as_subclass(Tensor), places[n]) if n in places else x, passage.numbering)
-    share = next(iter(places.values())).share
+def _run_sharded(forward: Callable[..., Any], call: Call, placements: _CallPlacements) -> Any:
+    """Take and return local tensors, and give `forward` sharded ones. Sets `placements.outputs`."""
+    block, inputs = call.module, placements.inputs
+    shard = next(iter(inputs.values())).shard
+    outputs: list[Placement | None] = []
 
-    def stored(x: Tensor) -> Tensor:
-        outputs.append(x.place if isinstance(x, Sharded) else None)
-        return local(x) if isinstance(x, Sharded) else x
+    def wrap(number: int, x: Tensor) -> Tensor:
+        return from_local(x.as_subclass(Tensor), inputs[number]) if number in inputs else x
 
-    outer, share.block = share.block, call.module
+    def unwrap(_: int, x: Tensor) -> Tensor:
+        outputs.append(x.placement if isinstance(x, Sharded) else None)
+        return to_local(x) if isinstance(x, Sharded) else x
+
+    call = map_tensors(call, wrap, placements.numbering)
+    outer_block, shard.block = shard.block, block
     try:
         with torch.compiler.set_stance("force_eager"):
-            is_local = share.styles.get(call.module) == "local" and (place := common_place(call)) is not None
-            out = run_locally(forward, call, place) if is_local and place else call.to(forward)
+            placement = common_placement(call) if shard.styles.get(block) == "local" else None
+            out = call.to(forward) if placement is None else run_locally(forward, call, placement)
     finally:
-        share.block = outer
-    (out,) = mapped(Call(call.module, (out,), {}), lambda _, x: stored(x)).args
-    passage.outputs = outputs
+        shard.block = outer_block
+    out = map_output(block, out, unwrap)
+    placements.outputs = outputs
     return out
 
 
 @dataclass(eq=False)
-class _Outside:
-    """The outermost wrapper of a block's forward."""
+class _OuterWrapper:
+    """Shards a block's arguments, and gathers its results where they cannot stay sharded."""
 
     block: nn.Module
     stack: StackState
-    own_forward: Callable[..., Any]
-    sharding: Sharding
+    inner_forward: Callable[..., Any]  # without checkpointing, for dry runs
+    sharder: InputSharder
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call, is_compiled = Call(self.block, args, kwargs), torch.compiler.is_compiling()
         has_layout = any(isinstance(x, Layout) for x in (*args, *kwargs.values()))
         if has_layout and not is_compiled:
-            self.sharding.leave_alone(self.stack, True, False)
+            self.sharder.leave_alone(self.stack, True, False)
         if has_layout or self.block.training in self.stack.left_alone:
-            return forward(*args, **kwargs) if is_compiled else gathered_call(call).to(forward)
-        ran, result = self._run(forward, call, is_compiled)
-        return result if ran else forward(*args, **kwargs)
+            return forward(*args, **kwargs) if is_compiled else gather_arguments(call).to(forward)
+        has_run, result = self._run(forward, call, is_compiled)
+        # A block that runs as it is runs here, where the user's torch.compile can still reach it.
+        return result if has_run else forward(*args, **kwargs)
 
     @torch.compiler.disable
     def _run(self, forward: Callable[..., Any], call: Call, is_compiled: bool) -> tuple[bool, Any]:
-        given = self.sharding.prepare(call, self.stack, self.own_forward)
-        if given is call:
+        """Run the block unless its arguments stay as they are. Returns whether it ran, and its result."""
+        prepared = self.sharder.prepare(call, self.stack, self.inner_forward)
+        if prepared is call:
             return False, None
-        places = {number: x.place for number, x in enumerate(tensors(given)) if isinstance(x, Sharded)}
-        if not places:
-            return True, given.to(forward)
-        share = next(iter(places.values())).share
-        assert isinstance(share, RankShare)
-        passage = _Passage(share.layout, places, numbering(given))
-        plain = mapped(given, lambda n, x: local(x) if n in places else x)
-        out = Call(self.block, (forward(*plain.args, **plain.kwargs, **{_PASSAGE: passage}),), {})
-        at = passage.outputs
-        out = mapped(out, lambda n, x: x if (place := at[n]) is None else sharded(x.as_subclass(Tensor), place))
-        is_in_function = torch_compat.in_autograd_function() and not torch.is_inference_mode_enabled()
-        if is_compiled or saving_hooks() + is_in_function > 1:  # the second: a checkpoint of either kind, under hooks
-            self.stack.gathers_always, message = True, advice.COMPILED if is_compiled else advice.OFFLOADED
-            self.sharding.warn(message, message)
-        self.stack.is_reentrant |= is_in_function
-        if self.stack.gathers_always:
-            out = gathered_call(out)
-        elif self.stack.is_reentrant:
-            out = mapped(out, lambda _, x: x.whole() if isinstance(x, Deferred) else x)
-        if self.block is self.stack.blocks[-1]:
-            out = Call(self.block, settled(out.args), {})
-        return True, mapped(out, lambda _, x: _no_view(x)).args[0]
+        inputs = sharded_placements(prepared)
+        if not inputs:
+            return True, prepared.to(forward)
+        shard = next(iter(inputs.values())).shard
+        assert isinstance(shard, LayoutShard)
+        placements = _CallPlacements(shard.layout, inputs, numbering(prepared))
+
+        def wrap(number: int, x: Tensor) -> Tensor:
+            placement = placements.outputs[number]
+            return x if placement is None else from_local(x.as_subclass(Tensor), placement)
+
+        local_call = map_tensors(prepared, lambda number, x: to_local(x) if number in inputs else x)
+        out = forward(*local_call.args, **local_call.kwargs, **{_PLACEMENTS_KEYWORD: placements})
+        out = self._gather_if_needed(map_output(self.block, out, wrap), is_compiled)
+        return True, map_output(self.block, out, lambda _, x: _no_view(x))
+
+    def _gather_if_needed(self, out: Any, is_compiled: bool) -> Any:
+        """Gather after the stack's last block, and after any block if the code around it would lose placements."""
+        stack = self.stack
+        is_reentrant = torch_compat.in_autograd_function() and not torch.is_inference_mode_enabled()
+        # One pair of hooks, or one Function, is the user's checkpoint. Hooks around that save its inputs.
+        is_offloaded = count_saved_tensor_hooks() > (0 if is_reentrant else 1)
+        if is_compiled or is_offloaded:
+            stack.gathers_always = True
+            message = messages.COMPILED if is_compiled else messages.OFFLOADED
+            self.sharder.warn_once(message, message)
+        stack.is_reentrant |= is_reentrant
+
+        if stack.gathers_always:
+            (out,) = gather_arguments(Call(self.block, (out,), {})).args
+        elif stack.is_reentrant:
+            out = map_output(self.block, out, lambda _, x: x.whole() if isinstance(x, Deferred) else x)
+        return gather_but_defer(out) if self.block is stack.blocks[-1] else out
 
 
 def _no_view(x: Tensor) -> Tensor:
-    """FSDP hooks a block's outputs. On a view the hook is lost as soon as the model writes to it."""
+    """Clone a view. FSDP hooks a block's outputs, and on a view the hook is lost as soon as the model writes to it."""
     if isinstance(x, Deferred) or not x.requires_grad:
         return x
     if isinstance(x, Sharded):
-        return sharded(local(x).clone(), x.place)
+        return from_local(to_local(x).clone(), x.placement)
     return x.clone() if torch_compat.is_view(x) else x
 
 
 def _protect_fsdp_hooks(spec: ModelSpec) -> None:
     """Have blocks return no views when they run unsharded, too."""
-
-    def without_views(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        out = forward(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return out
-        return mapped(Call(block, (out,), {}), lambda _, x: _no_view(x) if type(x) is Tensor else x).args[0]
-
     for block in spec.blocks:
-        wrap_forward(block.module, partial(without_views, block.module))
+        wrap_forward(block.module, partial(_without_views, block.module))
 
 
-def _owners(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:
-    """The modules whose own forward calls the blocks."""
-
-    def calls_blocks(module: nn.Module) -> bool:
-        return any(
-            child in blocks or (type(child).forward is nn.Module.forward and calls_blocks(child))
-            for child in module.children()
-        )
-
-    return [part for part in root.modules() if type(part).forward is not nn.Module.forward and calls_blocks(part)]
-
-
-def _gathering(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For what leaves a stack before its end, such as each layer's hidden states."""
+def _without_views(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     out = forward(*args, **kwargs)
-    return out if torch.compiler.is_compiling() or stand_ins((args, kwargs)) else all_whole(out)
+    if torch.compiler.is_compiling():
+        return out
+    return map_output(block, out, lambda _, x: _no_view(x) if type(x) is Tensor else x)
+
+
+def _callers(root: nn.Module, blocks: Container[nn.Module]) -> list[nn.Module]:
+    """Return the modules whose own forward calls blocks: those that hold one, directly or in containers."""
+
+    def holds_blocks(module: nn.Module) -> bool:
+        return any(child in blocks or (not has_forward(child) and holds_blocks(child)) for child in module.children())
+
+    return [part for part in root.modules() if has_forward(part) and holds_blocks(part)]
+
+
+def _gather_result(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gather what leaves a stack before its end, such as each layer's hidden states, unless the inputs were sharded."""
+    out = forward(*args, **kwargs)
+    return out if torch.compiler.is_compiling() or virtual_tensors((args, kwargs)) else all_whole(out)

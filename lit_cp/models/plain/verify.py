@@ -1,4 +1,8 @@
-"""Run a block whole and sharded over the real ranks, on a short piece of a real batch, and compare with gradients."""
+"""Compare a sharded block with the unsharded one, forward and backward, on a short piece of a real batch.
+
+A trace shows which rules a block uses, but not that its result is right. Here the block runs over the real ranks, with
+real collectives. The piece, or probe, is short so that the first step takes no more memory than later ones.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,90 +20,98 @@ from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.layout import Layout
 from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels.failures import raise_if_out_of_memory
-from lit_cp.models.plain.calls import mapped
-from lit_cp.models.plain.place import RankShare
+from lit_cp.models.plain.calls import map_tensors
+from lit_cp.models.plain.dry_run import ConstantRandomness, block_dry_run
+from lit_cp.models.plain.placement import LayoutShard, Placements
 from lit_cp.models.plain.plan import Style
-from lit_cp.models.plain.sharded import all_whole, split
+from lit_cp.models.plain.sharded_tensor import all_whole, distribute
 from lit_cp.models.plain.snapshot import Snapshot
-from lit_cp.models.plain.trial import WithoutChance, trying
-from lit_cp.models.plain.watch import Places
 from lit_cp.parallel.dry_run import Call, Together, difference
 from lit_cp.plan.mask import Mask
 
-_SHORT = 256  # a sequence of up to so many tokens is its own probe
-_CUT = 47  # the tokens that are kept of each longer argument, unless the ranks need more
+_LONGEST_UNCUT = 256  # a sequence of up to so many tokens is its own probe
+_CUT_LENGTH = 47  # the tokens that are kept of each argument of a longer one, unless the ranks need more
+
+Spans = dict[int, tuple[int, int]]  # the start and stop in the sequence of each sharded argument, by its number
 
 
-class _ProbeShare(RankShare):
-    """Attends by the mask that was recognised, but densely: neither FP8 nor dropout's seed then plays a part."""
+class _DenseAttentionShard(LayoutShard):
+    """Attends under the mask that was recognised, but densely: neither FP8 nor dropout's seed then plays a part."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None, dropout_p: float) -> Tensor:
-        keys = torch.arange(self.length, device=q.device)
-        distance, seen = keys[:, None] - keys, q.new_zeros(self.length, self.length, dtype=torch.bool)
+        positions = torch.arange(self.length, device=q.device)
+        distance = positions[:, None] - positions
+        seen = q.new_zeros(self.length, self.length, dtype=torch.bool)
         for rows, columns, band in mask.slices:
-            block = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
-            seen[block] |= (band.nearest <= distance[block]) & (distance[block] <= band.farthest)
+            area = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+            seen[area] |= (band.nearest <= distance[area]) & (distance[area] <= band.farthest)
         q, k, v = (x.transpose(1, 2) for x in (q, self.gather(k, 1), self.gather(v, 1)))
-        mine = seen[self.positions.to(q.device)]
-        return F.scaled_dot_product_attention(q, k, v, mine, dropout_p, scale=scale, enable_gqa=True).transpose(1, 2)
+        own_rows = seen[self.positions.to(q.device)]
+        out = F.scaled_dot_product_attention(q, k, v, own_rows, dropout_p, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2)
 
 
-def disproof(
+def verify_block(
     forward: Callable[..., Any],
     call: Call,
-    places: Places,
+    placements: Placements,
     styles: dict[nn.Module, Style],
     group: ContextParallelGroup,
     together: Together,
     may_cut: bool,
 ) -> str | None:
-    """How the sharded block differs from the whole one, if it does and a probe can be made. All peers must call it."""
+    """Return how the sharded block differs from the unsharded one, or None if it does not or no probe can be made.
 
-    def mean(x: Tensor) -> Tensor:
-        return group.all_reduce(x / group.size)
+    `call` has the whole sequence, and `may_cut` says whether it may be shortened. Every rank that holds the batch must
+    call this, and they may get different answers.
+    """
 
-    def run(change: Callable[[Call], Call], /, *args: Any, **kwargs: Any) -> Any:
-        given = change(Call(call.module, args, kwargs))
+    def run(sharded_as: Placements | None, /, *args: Any, **kwargs: Any) -> Any:
+        given = Call(call.module, args, kwargs)
+        if sharded_as is not None:
+            given = map_tensors(given, lambda n, x: distribute(x, sharded_as[n]) if n in sharded_as else x)
         snapshot = Snapshot(given)
         try:
-            with torch_compat.without_saved_tensor_hooks():  # under them, a checkpoint would forget where tokens lie
+            with torch_compat.without_saved_tensor_hooks():  # under them, a checkpoint would lose the placements
                 return all_whole(given.to(forward))
         finally:
             snapshot.restore()
 
-    whole = partial(run, lambda given: given)
-    with trying(call), sdpa_kernel(SDPBackend.MATH), WithoutChance():
-        for short, runs in _probes(call, places, group.size, may_cut):
-            if any(together(_raised(partial(short.copy().to, whole)))):
-                continue
-            layout = Layout(group, (0, max(stop for _, stop in runs.values())), True, ulysses_size=1)
-            share = _ProbeShare(layout, lambda fn, /, *args, **kwargs: fn(*args, **kwargs))
-            share.styles = styles
-            at = {n: replace(p, share=share, start=runs[n][0], stop=runs[n][1]) for n, p in places.items()}
-            in_shares = partial(run, partial(mapped, change=partial(_split, at)))
-            short = short.changed(partial(_first_ranks, group))
+    def mean_over_ranks(x: Tensor) -> Tensor:
+        return group.all_reduce(x / group.size)
+
+    run_whole = partial(run, None)
+    with block_dry_run(call), sdpa_kernel(SDPBackend.MATH), ConstantRandomness():
+        for probe, spans in _probes(call, placements, group.size, may_cut):
+            if any(together(_raises(partial(probe.copy().to, run_whole)))):
+                continue  # even unsharded, the block does not take this probe
+            length = max(stop for _, stop in spans.values())
+            layout = Layout(group, (0, length), True, ulysses_size=1)
+            shard = _DenseAttentionShard(layout, lambda fn, /, *args, **kwargs: fn(*args, **kwargs))
+            shard.styles = styles
+            in_probe = {
+                number: replace(placements[number], shard=shard, start=start, stop=stop)
+                for number, (start, stop) in spans.items()
+            }
+            probe = probe.changed(partial(_broadcast, group))
             try:
-                return difference(whole, in_shares, short, mean=mean)
+                return difference(run_whole, partial(run, in_probe), probe, mean=mean_over_ranks)
             except Exception as error:
                 raise_if_out_of_memory(error)
                 return f"it raised {brief(error)}"
             finally:
-                share.is_over = True
+                shard.is_expired = True
     return None
 
 
-def _split(places: Places, number: int, x: Tensor) -> Tensor:
-    return split(x, places[number]) if number in places else x
-
-
-def _first_ranks(group: ContextParallelGroup, x: Tensor) -> Tensor:
-    """Dropout before the blocks gives each rank other values."""
+def _broadcast(group: ContextParallelGroup, x: Tensor) -> Tensor:
+    """Give every rank the first rank's floats, since dropout before the blocks may have given each other values."""
     if not x.is_floating_point():
         return x
     return group.all_reduce(torch.zeros_like(x) if group.rank else x.detach()).requires_grad_(x.requires_grad)
 
 
-def _raised(fn: Callable[[], object]) -> bool:
+def _raises(fn: Callable[[], object]) -> bool:
     try:
         fn()
     except Exception as error:
@@ -108,23 +120,30 @@ def _raised(fn: Callable[[], object]) -> bool:
     return False
 
 
-def _probes(call: Call, places: Places, ranks: int, may_cut: bool) -> Iterator[tuple[Call, dict[int, tuple[int, int]]]]:
-    """Short calls, of which the block may take one, each with the run of tokens that its split arguments hold."""
-    length, runs = next(iter(places.values())).share.length, {n: (p.start, p.stop) for n, p in places.items()}
-    edges = sorted({0, length, *(edge for run in runs.values() for edge in run)})
-    if edges[-1] != max(stop for _, stop in runs.values()):
+def _probes(call: Call, placements: Placements, ranks: int, may_cut: bool) -> Iterator[tuple[Call, Spans]]:
+    """Yield short versions of the call, of which the block may take one, each with its sharded arguments' spans."""
+    length = next(iter(placements.values())).shard.length
+    spans = {number: (placement.start, placement.stop) for number, placement in placements.items()}
+    edges = sorted({0, length}.union(*spans.values()))
+    if edges[-1] != max(stop for _, stop in spans.values()):
+        return  # the arguments do not reach the end of the sequence
+    if length <= max(_LONGEST_UNCUT, 2 * ranks):
+        yield call, spans
         return
-    if length <= max(_SHORT, 2 * ranks):
-        yield call, runs
-    elif may_cut and all(place.is_flat for place in places.values()):
-        kept = (min(stop - start, max(_CUT, 2 * ranks)) for start, stop in pairwise(edges))
-        moved = dict(zip(edges, accumulate(kept, initial=0)))
-        sizes = {stop - start: moved[stop] - moved[start] for start, stop in (*runs.values(), (0, length))}
+    if not may_cut or not all(placement.is_flat for placement in placements.values()):
+        return
 
-        def cut(spared: int, number: int, x: Tensor) -> Tensor:
-            for dim in [places[number].dim] if number in places else range(x.ndim - spared):
-                x = x.narrow(dim, 0, sizes.get(x.shape[dim], x.shape[dim]))
-            return x
+    kept = [min(stop - start, max(_CUT_LENGTH, 2 * ranks)) for start, stop in pairwise(edges)]
+    new_edge = dict(zip(edges, accumulate(kept, initial=0)))
+    new_spans = {number: (new_edge[start], new_edge[stop]) for number, (start, stop) in spans.items()}
+    new_size = {stop - start: new_edge[stop] - new_edge[start] for start, stop in (*spans.values(), (0, length))}
 
-        for spared in (0, 1):  # a last axis as long as the sequence may be a width
-            yield mapped(call, partial(cut, spared)), {n: (moved[a], moved[b]) for n, (a, b) in runs.items()}
+    def cut(spared_axes: int, number: int, x: Tensor) -> Tensor:
+        """In other arguments, such as masks and rotary tables, an axis as long as a span is taken to be tokens."""
+        dims = [placements[number].dim] if number in placements else range(x.ndim - spared_axes)
+        for dim in dims:
+            x = x.narrow(dim, 0, new_size.get(x.shape[dim], x.shape[dim]))
+        return x
+
+    for spared_axes in (0, 1):  # a last axis as long as the sequence may be a width
+        yield map_tensors(call, partial(cut, spared_axes)), new_spans

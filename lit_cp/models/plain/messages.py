@@ -1,7 +1,11 @@
-"""What users are told when a plain model, or a part of one, is not sharded."""
+"""The warnings for a plain model, or a part of one, that is not sharded.
+
+A cause is a clause that follows "since". It also serves as a key: of its fix, and of the warnings already given.
+"""
 
 from torch import nn
 
+# Causes of gathering.
 DENSE_MASK = "its attention mask is not made of causal order, windows, documents and padding"
 OTHER_KEYS = "its attention's keys are not the same tokens as its queries"
 OWN_PRODUCT = "it multiplies tokens by tokens itself"
@@ -11,19 +15,22 @@ NO_TENSOR = "none of its arguments is a plain tensor of hidden states"
 NESTED = "it is given a nested tensor"
 INNER_UNITS = "configure_model has called fully_shard on parts of it"
 INNER_CHECKPOINT = "it opens a checkpoint of its own inside another"
+
+# Whole messages.
 OFFLOADED = (
     "Saved-tensor hooks around your own checkpoints make each sharded block gather its result, which costs time and "
     "memory. Use the strategy's activation_checkpointing and activation_offload instead."
 )
-DIFFERENT = "different inputs"
 LEFT_OVER = (
-    "This tensor is left from lit_cp's trial run of a block, whose code keeps tensors where lit_cp could not remove "
+    "This tensor is left from lit_cp's dry run of a block, whose code keeps tensors where lit_cp could not remove "
     "them. Keep them in an attribute of the module, or return them; or mark the block 'whole' in cp_plan."
 )
 COMPILED = (
     "torch.compile does not reach into blocks whose tokens lit_cp shards, and each of them now gathers its result. "
     "Leave the model uncompiled, or compile only what lies outside its blocks."
 )
+
+DIFFERENT = "different inputs"  # the key of the warning from `different_inputs`
 
 _FIXES = {
     DENSE_MASK: "Pass is_causal=True or a mask of those kinds, without a bias, to keep the keys sharded too.",
@@ -43,6 +50,7 @@ _OTHER_FIX = (
 
 
 def gathered(name: str, part: nn.Module, cause: str, is_block: bool) -> str:
+    """Say that a whole block, or else something in `part`, runs on all tokens, with the cause and the fix."""
     what = f"Part of {_title(name, part)} runs on the gathered sequence"
     if is_block:
         what = f"{_title(name, part)} is not sharded, and context ranks repeat each other's work in it"
@@ -54,14 +62,16 @@ def _title(name: str, part: nn.Module) -> str:
 
 
 def different_inputs(name: str, block: nn.Module) -> str:
+    """Say that a block is left alone, because the context ranks gave it different inputs."""
     return (
         f"The context ranks give {_title(name, block)} different inputs, so lit_cp does not shard its "
-        "tokens. That is right if you have shared the work out yourself. Otherwise give them the same batch, and draw "
+        "tokens. That is right if you have divided the work yourself. Otherwise give them the same batch, and draw "
         "noise from torch's generator or seed the others, as seed_everything does."
     )
 
 
-def idle(ranks: int) -> str:
+def nothing_sharded(ranks: int) -> str:
+    """Say that context parallelism did nothing in the first step."""
     return (
         f"NOTHING IS SHARDED: all {ranks} context ranks ran the whole sequence in this step, and only repeated each "
         "other's work. Keep the model's blocks in an nn.ModuleList, or name them in cp_plan, as in "

@@ -1,0 +1,253 @@
+"""Shard or gather the arguments of each call of a block.
+
+Searching for a block's sharding takes several dry runs, so its result is kept for each kind of call. One thing is
+checked on every call that would shard whole tensors: that the context ranks were given the same values. If they were
+not, the user has divided the work already, and taking a shard of each rank's input would mix different sequences.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_cp.compat import torch_compat
+from lit_cp.context.layout import Layout
+from lit_cp.models.plain import messages
+from lit_cp.models.plain.calls import map_tensors, tensors
+from lit_cp.models.plain.dropout import DropoutStreams
+from lit_cp.models.plain.hooks import wrap_hooks
+from lit_cp.models.plain.placement import LayoutShard, Placements
+from lit_cp.models.plain.plan import BlockPlan
+from lit_cp.models.plain.search import BlockSharding, ShardingSearch, declared_split, placements_of
+from lit_cp.models.plain.sharded_tensor import Sharded, distribute, shape_of, virtual_tensors
+from lit_cp.models.plain.submodules import gather_arguments, run_submodule, wrap_submodule
+from lit_cp.models.plain.trace import ShardsItself
+from lit_cp.parallel.dry_run import Call
+from lit_cp.parallel.layers import Setting
+from lit_cp.parallel.mesh import Mesh
+from lit_cp.parallel.modules import has_inner_units
+
+_SAMPLE_SIZE = 64  # values by which ranks compare an input
+
+
+@dataclass(eq=False)
+class StackState:
+    """What has been learnt about a stack of blocks from its calls so far.
+
+    Attributes:
+        left_alone: the values of `block.training` for which the user's code divides the work, and lit_cp does not.
+        gathers_always: each block gathers its result, since what lies between blocks would lose the placement.
+        is_reentrant: it runs in a reentrant checkpoint, which would give a deferred result no gradient.
+    """
+
+    blocks: list[nn.Module]
+    left_alone: set[bool] = field(default_factory=set)
+    gathers_always: bool = False
+    is_reentrant: bool = False
+
+
+class InputSharder:
+    """Prepares the arguments of a module's blocks. Its state is the same on all ranks that hold a batch."""
+
+    def __init__(
+        self, plan: BlockPlan, mesh: Mesh, setting: Setting, own_stream: Callable[..., Any], dropouts: DropoutStreams
+    ) -> None:
+        self._plan = plan
+        self._group = mesh.group
+        self._tensor_ranks = mesh.degrees.tensor
+        self._setting = setting
+        self._own_stream = own_stream
+        self._dropouts = dropouts
+        self._shardings: dict[Hashable, BlockSharding] = {}  # by `_call_key`
+        self._local_conditions: dict[nn.Module, set[Hashable]] = {}  # for each submodule that has been wrapped
+        self._warned: set[Hashable] = set()
+        self._has_divided_work = False  # the context ranks have not only repeated each other
+
+    def prepare(self, call: Call, stack: StackState, forward: Callable[..., Any]) -> Call:
+        """Return the call with sharded arguments, or with whole ones. It is `call` itself if that is to run as it is.
+
+        `forward` is the block's own, for dry runs. Every rank that holds the batch must call this.
+        """
+        block = call.module
+        if self._plan.styles.get(block) == "whole":
+            return _unsharded(call)
+        sharded = [x for x in tensors(call) if isinstance(x, Sharded)]  # by an earlier block
+        if any(x.placement.shard is not sharded[0].placement.shard for x in sharded):
+            return self.prepare(_unsharded(call), stack, forward)
+
+        hooked = wrap_hooks(block)
+        key = _call_key(call, hooked, self._group.size)
+        may_shard = key not in self._shardings or bool(self._shardings[key].split)
+        if not sharded and may_shard and not self._is_replicated(call, stack):
+            self.leave_alone(stack, block.training)
+            if not self._group.has_layouts:
+                self.warn_once(messages.DIFFERENT, messages.different_inputs(self._plan.names[block], block))
+            return _unsharded(call)
+        if key not in self._shardings:
+            try:
+                self._shardings[key] = self._search(call, forward, hooked)
+            except ShardsItself:
+                self.leave_alone(stack, True, False)
+                return _unsharded(call)
+            self._warn_of_causes(self._shardings[key])
+            for part, conditions in self._shardings[key].local_conditions:
+                self._local_conditions[part].add(conditions)
+
+        sharding = self._shardings[key]
+        if not sharding.split:
+            return _unsharded(call)
+        if sharded:
+            sharded[0].placement.shard.styles.update(sharding.styles)
+            return Call(block, call.args, call.kwargs)  # a new object, since `call` would mean "not sharded"
+        return self._distribute(call, stack, sharding)
+
+    def leave_alone(self, stack: StackState, *modes: bool) -> None:
+        """Stop sharding the stack, whenever `block.training` is one of `modes`."""
+        stack.left_alone.update(modes)
+        self._has_divided_work = True
+
+    def _distribute(self, call: Call, stack: StackState, sharding: BlockSharding) -> Call:
+        """Shard whole arguments, under a new layout that the later blocks of the stack inherit with the tensors."""
+        given = tensors(call)
+        lengths = [given[number].shape[dim] for number, dim in sharding.split]
+        if sum(lengths) < self._group.size:
+            return _unsharded(call)
+        for block in stack.blocks:
+            wrap_hooks(block)  # now, since a block's pre-hooks run before its own `prepare`
+        self._has_divided_work = True
+        layout = Layout(self._group, (0, sum(lengths)), sharding.is_ordered)
+        shard = LayoutShard(layout, self._own_stream, self._warn_of_gather, [] if sharding.is_ordered else lengths)
+        shard.styles.update(sharding.styles)
+        placements = placements_of(call, sharding.split, shard)
+        return map_tensors(call, lambda number, x: distribute(x, placements[number]) if number in placements else x)
+
+    def _search(self, call: Call, forward: Callable[..., Any], hooked: frozenset[nn.Module]) -> BlockSharding:
+        """Find the sharding for a new kind of call. Its axes are an earlier block's, `cp_plan`'s, or searched for."""
+        block, options = call.module, self._setting.options
+        if has_inner_units(block):
+            return BlockSharding(causes={messages.INNER_UNITS: block})
+        placements = sharded_placements(call)
+        with torch.no_grad():
+            whole = gather_arguments(call)
+        whole = map_tensors(whole, lambda n, x: x.requires_grad_(x.is_floating_point()) if n in placements else x)
+        for part in set(block.modules()) - self._local_conditions.keys() - {block}:
+            wrap_submodule(part, self._local_conditions.setdefault(part, set()))
+        if self._plan.styles.get(block) == "local":
+            forward = partial(run_submodule, block, (), forward)
+
+        search = ShardingSearch(
+            forward,
+            whole,
+            self._plan,
+            hooked,
+            self._group,
+            self._setting.together,
+            verifies=options.check_model,
+            is_checkpointed=options.recomputes or count_saved_tensor_hooks() > 0,
+        )
+        if placements:
+            split = tuple((number, placement.dim) for number, placement in placements.items())
+            return search.examine(split, placements)
+        if block in self._plan.axes:
+            split = declared_split(call, self._plan.axes[block], self._plan.names[block])
+            return search.examine(split, placements_of(call, split))
+        return search.search()
+
+    def _is_replicated(self, call: Call, stack: StackState) -> bool:
+        """Whether the context ranks were given the same arguments, judged by their shapes and a sample of values."""
+        given = [x for x in tensors(call) if not virtual_tensors(x) and x.layout == torch.strided and not x.is_nested]
+        own_shapes = [tuple(x.shape) for x in given]
+        own_samples = [_sample(x) for x in given if x.is_floating_point() and x.numel() and type(x) is Tensor]
+        reports = self._setting.together((own_shapes, own_samples))[:: self._tensor_ranks]  # one a context rank
+        first_shapes, first_samples = reports[0]
+        if any(shapes != first_shapes for shapes, _ in reports):
+            return False
+
+        # A dropout that draws a mask for each rank may have run before this block, unless it is in this or a later one.
+        remaining = stack.blocks[stack.blocks.index(call.module) :]
+        downstream = {part for block in remaining for part in block.modules()}
+        may_be_dropped = bool(self._dropouts.per_rank() - downstream)
+        for _, samples in reports:
+            for a, b in zip(samples, first_samples):
+                if not (_close(a, b) or (may_be_dropped and _close_where_kept(a, b))):
+                    return False
+        return True
+
+    def _warn_of_causes(self, sharding: BlockSharding) -> None:
+        """Warn of the first cause in each module, and never of its others."""
+        is_block = not sharding.split
+        first_causes = {part: cause for cause, part in reversed(sharding.causes.items())}
+        for part, cause in first_causes.items():
+            self._warn_of_gather(part, cause, is_block)
+        self._warned |= {(cause, is_block) for cause in sharding.causes}
+
+    def _warn_of_gather(self, part: nn.Module, cause: str, is_block: bool = False) -> None:
+        self.warn_once((cause, is_block), messages.gathered(self._plan.names[part], part, cause, is_block))
+
+    def warn_once(self, key: Hashable, message: str) -> None:
+        """Warn once for each key. A cause is the key, so that it is not repeated under every block's name."""
+        if key not in self._warned:
+            self._warned.add(key)
+            self._setting.warn(message)
+
+    def warn_if_nothing_sharded(self) -> None:
+        """Warn if the context ranks have so far only repeated each other's work."""
+        if not self._has_divided_work and not self._group.has_layouts:
+            self._setting.warn(messages.nothing_sharded(self._group.size))
+
+
+def sharded_placements(call: Call) -> Placements:
+    """Return the placements of the call's sharded tensors."""
+    return {number: x.placement for number, x in enumerate(tensors(call)) if isinstance(x, Sharded)}
+
+
+def count_saved_tensor_hooks() -> int:
+    """Return how many pairs of saved-tensor hooks are in force. A non-reentrant checkpoint is one."""
+    with torch_compat.without_saved_tensor_hooks() as count:
+        return count
+
+
+def _unsharded(call: Call) -> Call:
+    """Gather the arguments, or return `call` itself if they are whole."""
+    return gather_arguments(call) if virtual_tensors((call.args, call.kwargs)) else call
+
+
+def _call_key(call: Call, hooked: frozenset[nn.Module], ranks: int) -> Hashable:
+    """Return a key that is equal for calls that take the same way through the block, whatever their lengths."""
+
+    def size_class(size: int) -> int:
+        """Tells apart axes that are empty, that broadcast, and that are long enough to shard."""
+        return min(size, 2) + 1 if size >= ranks else min(size, 2)
+
+    def outline(x: object) -> object:
+        if isinstance(x, Sharded):
+            return x.dtype, x.ndim, x.placement.dim, x.placement.is_flat, x.placement.start == 0
+        if isinstance(x, Tensor):
+            return x.dtype, "nested" if x.is_nested else tuple(map(size_class, shape_of(x)))
+        return x if isinstance(x, bool | None) else type(x)
+
+    arguments = [x for x in (*call.args, *call.kwargs.values()) if not isinstance(x, list | dict)]
+    outlines = map(outline, torch_compat.tree_leaves(arguments))
+    modes = torch.is_inference_mode_enabled(), *(part.training for part in call.module.modules())
+    return call.module, hooked, modes, *call.kwargs, len(tensors(call)), *outlines
+
+
+def _sample(x: Tensor) -> list[float]:
+    """Return evenly spaced values of `x`, from its first to its last."""
+    index = torch.arange(_SAMPLE_SIZE, device=x.device) * (x.numel() - 1) // (_SAMPLE_SIZE - 1)
+    return x.detach().take(index).tolist()
+
+
+def _close(a: list[float], b: list[float]) -> bool:
+    """Compare to bf16's precision, since a GPU's sums may round differently from one rank to the next."""
+    scale = max(map(abs, a))
+    return not any(abs(x - y) > 2**-7 * scale for x, y in zip(a, b))
+
+
+def _close_where_kept(a: list[float], b: list[float]) -> bool:
+    """Whether they are the same values under two dropout masks."""
+    kept = [(x, y) for x, y in zip(a, b) if x and y]
+    return len(kept) >= _SAMPLE_SIZE // 8 and _close([x for x, _ in kept], [y for _, y in kept])
