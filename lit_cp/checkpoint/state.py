@@ -26,7 +26,6 @@ from lit_cp.distributed.groups import host_group
 from lit_cp.distributed.rank_sync import agree, failing_together
 from lit_cp.parallel.full_tensors import shard_like, whole, whole_on_first_rank
 from lit_cp.parallel.mesh import Mesh
-from lit_cp.strategy.gradients import require_finite
 
 
 def optimizer_state(module: nn.Module, optimizer: Optimizer, sharded: bool) -> dict[str, Any]:
@@ -59,7 +58,6 @@ def save(
     found, parameters = dict(extras.find(rest)), extras.parameters_of(module)
     facts = {"the operation": "saving a checkpoint", "the sharded tensors in it": tuple(found)}
     agree(mesh.world, facts, "Put a sharded tensor in the checkpoint on every rank, or on none.")
-    require_finite(module.parameters(), mesh, "A weight", f"{path} was not written")
     ours = {
         "format": FORMAT,
         "models": describe_models(module),

@@ -37,8 +37,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from lit_cp.kernels.rows import download
-
 T = TypeVar("T")
 
 
@@ -159,10 +157,11 @@ def around_batches(trainer: Trainer, start: Callable[[], object], end: Callable[
     vars(loop).update({first: then_start, last: end_first})
 
 
-def read_metrics_together(trainer: Trainer) -> None:
+def read_metrics_together(trainer: Trainer, download: Callable[[list[Tensor]], list[Tensor]]) -> None:
     """Bring a step's logged values to the host in one transfer for the progress bar, and one for the loggers.
 
     Lightning waits for the device once for each value, and for the bar's again whenever any metric is looked up.
+    `download` copies a list of tensors to the host at once.
     """
     connector, results = trainer._logger_connector, trainer.fit_loop.epoch_loop._results
     on_host: dict[Tensor, Tensor] = {}  # the bar's latest values

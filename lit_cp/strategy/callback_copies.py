@@ -1,75 +1,145 @@
 """Shard a callback's copy of the module as the module itself is, so that the two can be averaged and swapped.
 
-A copy holds shards and nothing more. If it is called, it gathers its weights and runs whole on every rank.
+Weight averaging copies the module in a callback's `setup`, before it is sharded, and plain tensors cannot be averaged
+with DTensors. But a callback may also hold a teacher of the same class, whose weights must never be replaced. So a
+likeness does not make a copy. A copy either carries the tag that `copy.deepcopy` took from the module during set-up, or
+equals the module in every value. A tagged copy keeps any values of its own.
+
+A copy holds shards and nothing more. If it is called, it all-gathers its weights and runs whole on every rank.
 """
 
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lit_cp.compat.torch_compat import tensor_tables
-from lit_cp.parallel.full_tensors import accept_whole_weights, whole
+from lit_cp.parallel.full_tensors import accept_whole_weights, shard_like, whole
 from lit_cp.strategy.sync_points import RankSync
 from lit_cp.weights.saving import allow_saving
+
+_TAG = "_lit_cp_copy_tag"
 
 
 @dataclass(frozen=True)
 class Copy:
+    """A callback's copy of the module, or of a part of it."""
+
     copy: nn.Module
     original: nn.Module
+    own_values: frozenset[str]  # the parameters and buffers that hold other values than the original's
 
 
-def find(held: Iterable[Any], module: nn.Module) -> list[Copy]:
-    """Copies of the module or of a part of it, before it is sharded. Another model of the same class is not one."""
-    own = dict.fromkeys(module.modules())
+class CopyFinder:
+    """Tags each part of a module before the callbacks' `setup` hooks run, and afterwards finds the copies."""
 
-    def within(part: nn.Module) -> Iterator[Copy]:
-        if part in own or any(isinstance(parameter, DTensor) for parameter in part.parameters()):
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        run = uuid.uuid4().hex  # so that a tag from an earlier run matches nothing
+        self._by_tag = {f"{run}:{index}": part for index, part in enumerate(module.modules())}
+        for tag, part in self._by_tag.items():
+            vars(part)[_TAG] = tag
+
+    def remove_tags(self) -> None:
+        """Leave the module's attributes as they were."""
+        for part in self._by_tag.values():
+            vars(part).pop(_TAG, None)
+
+    def find(self, held: Iterable[object]) -> list[Copy]:
+        """Find the copies among the objects that callbacks hold. Call it before sharding changes the module."""
+        self.remove_tags()
+        originals = dict.fromkeys(self._module.modules())  # an ordered set
+        found: list[Copy] = []
+        for candidate in held:
+            if isinstance(candidate, nn.Module):
+                found += self._copies_in(candidate, originals, by_value=True)
+        return list(dict.fromkeys(found))
+
+    def _copies_in(self, part: nn.Module, originals: Collection[nn.Module], by_value: bool) -> Iterator[Copy]:
+        """Yield `part` if it is a copy, and otherwise the copies inside it, as in torch's `AveragedModel`."""
+        if part in originals or any(isinstance(parameter, DTensor) for parameter in part.parameters()):
             return
-        if original := next((x for x in own if type(x) is type(part) and _is_copy(part, x)), None):
-            yield Copy(part, original)
-        else:
-            yield from (found for child in part.children() for found in within(child))
+        tagged = self._by_tag.get(vars(part).get(_TAG, ""))
+        if tagged is not None and tagged in originals and _parameters_fit(part, tagged):
+            yield Copy(part, tagged, _own_values(part, tagged))
+            return
+        same_class = [original for original in originals if type(original) is type(part)]
+        if by_value:
+            for original in same_class:
+                if _is_identical(part, original):
+                    yield Copy(part, original, frozenset())
+                    return
+        if same_class and not isinstance(part, nn.ModuleList | nn.ModuleDict):
+            by_value = False  # this is another model, even if some of its layers equal the module's
+        for child in part.children():
+            yield from self._copies_in(child, originals, by_value)
 
-    return list(dict.fromkeys(found for x in held if isinstance(x, nn.Module) for found in within(x)))
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    buffers = module.named_buffers(remove_duplicate=False)
+    return dict([*parameters, *buffers])
 
 
-def _is_copy(copy: nn.Module, original: nn.Module) -> bool:
-    """A LightningModule's `configure_model` may have added to it, or sharded it, since."""
-    mine, theirs = dict(copy.named_parameters()), dict(original.named_parameters())
-    if not mine or any(name not in theirs or x.shape != theirs[name].shape for name, x in mine.items()):
+def _parameters_fit(copy: nn.Module, original: nn.Module) -> bool:
+    """Whether the original has each of the copy's parameters, in its shape. `configure_model` may have added more."""
+    mine = dict(copy.named_parameters(remove_duplicate=False))
+    theirs = dict(original.named_parameters(remove_duplicate=False))
+    return bool(mine) and all(name in theirs and x.shape == theirs[name].shape for name, x in mine.items())
+
+
+def _is_identical(copy: nn.Module, original: nn.Module) -> bool:
+    """Whether the two are equal in every value. Constants, such as a new norm's ones, are equal in any two models."""
+    mine, theirs = _tensors(copy), _tensors(original)
+    if mine.keys() != theirs.keys() or not all(_known_equal(x, theirs[name]) for name, x in mine.items()):
         return False
-    if isinstance(copy, LightningModule):
-        return True
-    return len(mine) == len(theirs) and all(_looks_equal(x, theirs[name]) for name, x in mine.items())
+    return any(x.numel() > 0 and bool((x != x.flatten()[0]).any()) for x in copy.parameters())
 
 
-def _looks_equal(x: Tensor, y: Tensor) -> bool:
-    if x.is_meta or y.is_meta or isinstance(y, DTensor):
-        return True
-    return torch.equal(*(z.detach().flatten()[:64].cpu() for z in (x, y)))
+def _own_values(copy: nn.Module, original: nn.Module) -> frozenset[str]:
+    """Name the copy's tensors that hold values which the original is not known to hold."""
+    theirs = _tensors(original)
+    with_values = {name: x for name, x in _tensors(copy).items() if not x.is_meta}
+    return frozenset(name for name, x in with_values.items() if name not in theirs or not _known_equal(x, theirs[name]))
+
+
+def _known_equal(mine: Tensor, theirs: Tensor) -> bool:
+    """False where the values cannot be read here: on the meta device, or in other ranks' shards."""
+    if mine.is_meta or theirs.is_meta or isinstance(theirs, DTensor):
+        return False
+    return torch.equal(mine.detach().to(theirs.device), theirs.detach())
 
 
 @torch.no_grad()
 def shard(found: Copy, rank_sync: RankSync) -> None:
-    """Once the module is sharded. The copy takes its values, which may be new: read, cast, or rank 0's."""
-    shards: dict[Tensor, nn.Parameter] = {}  # so that ties hold
+    """Shard a copy as its original now is, in the copy's own dtypes. It sends nothing.
+
+    A tensor that has no values of its own takes the original's, which set-up may have read from disk, cast, or
+    replaced by rank 0's.
+    """
+    shards: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for name, parameter in dict(found.copy.named_parameters(remove_duplicate=False)).items():
         if parameter not in shards:
-            like = found.original.get_parameter(name).detach()  # which may have been cast, unlike the copy
-            shards[parameter] = nn.Parameter(like.to(parameter.dtype, copy=True), parameter.requires_grad)
-        owner, _, last = name.rpartition(".")
-        setattr(found.copy.get_submodule(owner), last, shards[parameter])
+            values = found.original.get_parameter(name).detach()
+            if name in found.own_values:
+                values = shard_like(parameter.detach().to(values.device), values)
+            shards[parameter] = nn.Parameter(values.to(parameter.dtype, copy=True), parameter.requires_grad)
+        _set_tensor(found.copy, name, shards[parameter])
+    originals = dict(found.original.named_buffers(remove_duplicate=False))
     for name, buffer in dict(found.copy.named_buffers()).items():
-        owner, _, last = name.rpartition(".")
-        like = found.original.get_buffer(name)
-        setattr(found.copy.get_submodule(owner), last, like.to(buffer.dtype, copy=True))
+        like = originals.get(name, buffer)
+        values = buffer if name in found.own_values else like
+        _set_tensor(found.copy, name, values.to(like.device, buffer.dtype, copy=True))
     equip(list(found.copy.modules()), Gathering(rank_sync))
+
+
+def _set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
 
 
 def equip(parts: list[nn.Module], gathering: "Gathering") -> None:

@@ -132,9 +132,9 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         states = {name: checkpoint_state.optimizer_state(module, each, sharded) for name, each in optimizers.items()}
         others = {name: x for name, x in state.items() if name != key and name not in optimizers}
         rest = {name: x.state_dict() if isinstance(x, Stateful) else x for name, x in others.items()}
-        checkpoint_state.save(
-            Location.of(self.broadcast(path)), module, self.mesh, {key: weights}, states, rest, sharded
-        )
+        location = Location.of(self.broadcast(path))
+        gradients.require_finite_weights(module, optimizers.values(), self.mesh, f"{location} was not written")
+        checkpoint_state.save(location, module, self.mesh, {key: weights}, states, rest, sharded)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -123,6 +123,16 @@ class Step:
 def require_finite(tensors: Iterable[Tensor], mesh: Mesh, what: str, consequence: str) -> None:
     if not total_norm(tensors, mesh).isfinite():
         raise _non_finite(what, consequence)
+
+
+def require_finite_weights(module: nn.Module, optimizers: Iterable[Optimizer], mesh: Mesh, consequence: str) -> None:
+    """Raise on every rank if a trained weight holds NaN or inf, so that a diverged run replaces no good checkpoint.
+
+    A frozen parameter may hold anything, such as a mask's -inf. One with optimizer state was trained before it froze.
+    """
+    updated = {parameter for optimizer in optimizers for parameter, state in optimizer.state.items() if state}
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad or parameter in updated]
+    require_finite(trained, mesh, "A weight", consequence)
 
 
 def _non_finite(what: str, consequence: str) -> NonFiniteError:

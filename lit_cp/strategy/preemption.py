@@ -25,16 +25,28 @@ class Launcher(lightning_compat.SubprocessScriptLauncher):
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         with ExitStack() as until_done:
-            trainer.strategy.adapt(trainer, until_done)
-            if trainer.state.fn == TrainerFn.FITTING:
+            trainer.strategy.attach(trainer, until_done)
+            fitting = trainer.state.fn == TrainerFn.FITTING
+            if fitting:
                 until_done.enter_context(signals.listening([signal.SIGTERM, _warning_signal(trainer)]))
-            if self.cluster_environment.creates_processes_externally:
-                return function(*args, **kwargs)
-            try:
-                return super().launch(function, *args, trainer=trainer, **kwargs)
-            except Stopped:
-                self.procs.clear()  # Lightning's watcher would take their status for a crash, and kill this process
-                raise
+            result = self._run(function, trainer, args, kwargs)
+            unanswered = signals.received & set(_signals(trainer).values()) if fitting else set()
+        # These came after the ranks' last vote, or in a fit with nothing to train. The handlers from before `fit` are
+        # back, so each now does what it would have done a moment later.
+        for number in sorted(unanswered):
+            signal.raise_signal(number)
+        return result
+
+    def _run(
+        self, function: Callable[..., Any], trainer: Trainer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.cluster_environment.creates_processes_externally:
+            return function(*args, **kwargs)
+        try:
+            return super().launch(function, *args, trainer=trainer, **kwargs)
+        except Stopped:
+            self.procs.clear()  # Lightning's watcher would take their status for a crash, and kill this process
+            raise
 
 
 class Stopped(SystemExit):

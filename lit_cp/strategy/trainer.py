@@ -3,28 +3,35 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_cp.checkpoint import settings
 from lit_cp.compat import lightning_compat
 from lit_cp.distributed.rank_sync import agree, gather_objects
 from lit_cp.models.parallelize import Parallelized, expect_attention
 from lit_cp.parallel.outputs import ShardedOutput
-from lit_cp.strategy import callback_copies, gradients, loaders, logged_values, optimizers, preemption, scaler, signals
+from lit_cp.strategy import (
+    callback_copies,
+    gradients,
+    loaders,
+    logged_values,
+    optimizers,
+    patches,
+    preemption,
+    run_settings,
+    scaler,
+    signals,
+)
 from lit_cp.strategy.base import TRUE_DTYPES, ContextParallelBase
 from lit_cp.strategy.hints import add_hint
-from lit_cp.strategy.resume_connector import ResumingConnector
 from lit_cp.strategy.resume_loop import ResumableEpochLoop
 from lit_cp.strategy.startup import Startup
 from lit_cp.strategy.timed_saves import TimedSaves
@@ -70,23 +77,13 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         lightning_compat.allow_compiled_modules(ContextParallelStrategy)
         self._launcher = preemption.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
-    def adapt(self, trainer: Any, until_done: ExitStack) -> None:
-        """The changes that lit_cp makes to a Trainer's private parts. `until_done` closes as this call of it ends."""
-        self.trainer, self._until_done = trainer, until_done
-        self._uneven, self._updating = ExitStack(), ExitStack()
-        for kind in (ResumableEpochLoop, loaders.PeerDataConnector, loaders.PeerPredictionLoop):
-            lightning_compat.swap_in(trainer, kind)
-        self._connector = lightning_compat.swap_in(trainer, ResumingConnector)
-        lightning_compat.drop_signal_handlers(trainer)
-        lightning_compat.read_metrics_together(trainer)
-        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            loop.inference_mode = False  # FSDP would keep inference tensors, which a later fit cannot use
-        precision = trainer.precision_plugin
-        precision.clip_grad_by_norm = lambda optimizer, limit: self.step.clip_by_norm(optimizer, limit)
-        precision.clip_grad_by_value = lambda optimizer, limit: self.step.clip_by_value(optimizer, limit)
-        # Lightning refuses to clip for a fused optimizer, whose gradients it leaves scaled. Here they are not.
-        precision.clip_gradients = partial(Precision.clip_gradients, precision)
-        lightning_compat.after_clipping(precision, self._before_update)
+    def attach(self, trainer: Trainer, until_done: ExitStack) -> None:
+        """Begin one call of `fit`, `validate`, `test` or `predict`. `until_done` is closed when that call ends."""
+        self.trainer = trainer
+        self._until_done = until_done
+        self._uneven = ExitStack()  # open while data ranks evaluate different numbers of batches
+        self._updating = ExitStack()  # open while the optimizer updates the weights
+        self._connector = patches.patch_trainer(trainer, self)
 
     def setup_environment(self) -> None:
         self._meet(self.lightning_module)
@@ -97,6 +94,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             self._until_done.enter_context(signals.listening_for_ctrl_c(speak=self.is_global_zero))
         lightning_compat.give_device_mesh(self.lightning_module, self.device_mesh)
         expect_attention(self.lightning_module, self.mesh)
+        self._copy_finder = callback_copies.CopyFinder(self.lightning_module)  # before the callbacks' setup hooks
+        self._until_done.callback(self._copy_finder.remove_tags)
 
     def setup(self, trainer: Trainer) -> None:
         self.startup.meet()
@@ -111,7 +110,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
                 "weight_loss_by_tokens needs automatic optimization. Leave it off, and scale the loss yourself."
             )
         held = logged_values.held_by(trainer.callbacks)  # type: ignore[attr-defined]
-        copied = callback_copies.find(held, self.model)
+        copied = self._copy_finder.find(held)
         self.sharded = self._parallelize(self.model, trainer.precision)
         agree(self.mesh.world, {"the operation": "set-up", "callbacks' copies": len(copied)}, _SAME_COPIES)
         for each in copied:
@@ -133,22 +132,11 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 optimizers.prepare(optimizer)
-            self._settings = settings.describe_run(trainer)
+            self._settings = run_settings.describe_run(trainer)
             self._reserve_for_saves()
-            self._timed_saves = TimedSaves(trainer.callbacks)  # type: ignore[attr-defined]
-            self._until_done.enter_context(self._timed_saves.installed())
+            self.timed_saves = TimedSaves(trainer.callbacks)  # type: ignore[attr-defined]
         self.setup_precision_plugin()
-        for name in ("toggle_optimizer", "untoggle_optimizer"):
-            setattr(self.model, name, partial(self._toggle, getattr(type(self.model), name)))
-        log = partial(
-            logged_values.log_whole, partial(type(self.model).log, self.model), self.rank_sync, self.root_device
-        )
-        for owner in (self.model, *trainer.callbacks):  # type: ignore[attr-defined]
-            owner.log = log
-
-    def _toggle(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        method(self.model, *args, **kwargs)
-        self.sharded.fsdp_root.copy_requires_grad()
+        patches.patch_module_and_callbacks(trainer, self, self._until_done)
 
     def teardown(self) -> None:
         if hasattr(self, "sharded"):
@@ -201,12 +189,12 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         vote = 0 if self.gradients_pending else preemption.vote(self.trainer)
         if self._background is not None and self._background.error is not None:
             vote = _SAVE_FAILED
-        mine = _Report(vote, self._random_checksum(), self._timed_saves.vote(), self._finds_gradient_hooks())
+        mine = _Report(vote, self._random_checksum(), self.timed_saves.vote(), self._finds_gradient_hooks())
         reports = self.rank_sync.among_all(facts, _SAME_STEPS, mine)
         self.rank_sync.between_steps, self.step.is_announced = True, False
         # Dropout over shards of unequal length moves the peers' streams apart, and the loader may draw from them.
         self._even_out_random_stream([report.random_checksum for report in self.rank_sync.of_peers(reports)])
-        self._timed_saves.are_asked = any(report.save_may_be_due for report in reports)
+        self.timed_saves.are_asked = any(report.save_may_be_due for report in reports)
         self._has_gradient_hooks = any(report.has_gradient_hooks for report in reports)
         return max(report.vote for report in reports)
 
@@ -234,6 +222,9 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.rank_sync.among_all({"the operation": "the end of training"}, _SAME_STEPS, None)
         self.rank_sync.between_steps = False
         self.end_background()
+        # No further batch will ask about a signal from the last step, the last validation or the wait just above.
+        votes = gather_objects(preemption.vote(self.trainer), self.mesh.world)
+        self.act_on(max(votes))
 
     def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.rank_sync.among_all(
@@ -294,7 +285,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.sharded.fsdp_root.after_update()
         return result
 
-    def _before_update(self, model: LightningModule, optimizer: Optimizer) -> None:
+    def before_update(self, model: LightningModule, optimizer: Optimizer) -> None:
         what = f"The loss or a gradient at step {self.trainer.global_step}"
         consequence = "training stops before it reaches the weights"
         self.step.finish(optimizer, what, consequence, may_be_mended=not model.automatic_optimization)

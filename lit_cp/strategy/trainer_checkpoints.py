@@ -20,6 +20,7 @@ from lit_cp.checkpoint.location import Location, PathOrUrl
 from lit_cp.checkpoint.manifest import CheckpointError
 from lit_cp.distributed.rank_sync import failing_together
 from lit_cp.models.parallelize import Parallelized
+from lit_cp.strategy import gradients, run_settings
 from lit_cp.strategy.resume_connector import ResumingConnector
 from lit_cp.strategy.sync_points import RankSync
 
@@ -138,6 +139,7 @@ class TrainerCheckpoints:
         states = checkpoint.pop("optimizer_states", []) if sharded else []
         optimizers = {f"optimizer_{index}": each for index, each in enumerate(states)}
         path = Location.of(self.broadcast(filepath))
+        gradients.require_finite_weights(self.model, self.optimizers, self.mesh, f"{path} was not written")
         write = None if self._background is None else self._background.write
         state.save(path, self.model, self.mesh, weights, optimizers, checkpoint, sharded, self._settings, write)
 
@@ -164,8 +166,8 @@ class TrainerCheckpoints:
 
     def _changes_since(self, saved: dict[str, Any]) -> list[str]:
         with failing_together(self.mesh.world, "comparing a checkpoint's settings"):
-            data = settings.changed_data(saved, self.trainer) if self.is_global_zero else []
-            changes = settings.changed_run(saved, self._settings or {}, self.model) + data
+            data = run_settings.changed_data(saved, self.trainer) if self.is_global_zero else []
+            changes = run_settings.changed_run(saved, self._settings or {}, self.model) + data
         self._loop.changed_data = self.broadcast(data)
         return changes
 

@@ -1,0 +1,78 @@
+"""Record a run's settings in its checkpoints, and name those that differ when it is resumed."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lit_cp.checkpoint.settings import describe_models
+
+# Where a model came from and how it was loaded, which decides nothing about it.
+_INCIDENTAL = {
+    "_name_or_path", "architectures", "auto_mapping", "base_model_name_or_path", "dtype", "inference_mode",
+    "peft_version", "quantization_config", "revision", "transformers_version", "use_cache",
+}  # fmt: skip
+
+
+def describe_run(trainer: Trainer) -> dict[str, Any]:
+    """Taken once the optimizers are made, before a checkpoint or a callback has changed anything."""
+    settings: dict[str, Any] = {"seed_everything": os.environ.get("PL_GLOBAL_SEED")}
+    for name in ("precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches"):
+        settings[f"trainer.{name}"] = getattr(trainer, name)
+    if (own := getattr(trainer.lightning_module, "lit_cp_settings", None)) is not None:
+        settings |= own
+    else:
+        for index, optimizer in enumerate(trainer.optimizers):
+            for name in ("lr", "weight_decay"):
+                key = f"optimizer {index}'s {name}, which Lightning sets back to the checkpoint's,"
+                settings[key] = [group.get(f"initial_{name}", group.get(name)) for group in optimizer.param_groups]
+    return json.loads(json.dumps(settings, default=str))
+
+
+def changed_run(checkpoint: Mapping[str, Any], settings: dict[str, Any], module: nn.Module) -> list[str]:
+    ours = checkpoint.get("lit_cp", {})
+    before = _model_settings(ours.get("models", {})) | ours.get("settings", {})
+    return _differences(before, _model_settings(describe_models(module)) | settings)
+
+
+def changed_data(checkpoint: Mapping[str, Any], trainer: Trainer) -> list[str]:
+    """By the "fingerprint" in the datamodule's state, if it keeps one."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    saved = checkpoint.get(type(data).__qualname__)
+    if not isinstance(saved, dict) or not isinstance(saved.get("fingerprint"), dict):
+        return []
+    before, now = (
+        {f"data.{str(name).removeprefix('data.')}": value for name, value in state.get("fingerprint", {}).items()}
+        for state in (saved, data.state_dict())
+    )
+    return _differences(before, now)
+
+
+def _model_settings(models: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, facts in models.items():
+        name = name.removesuffix(".base_model.model") or "model"  # peft's wrappers
+        settings |= {f"{name}.name": facts["name_or_path"], f"{name}.lora": sorted(facts["adapters"])}
+        if facts.get("revision"):  # a branch may have moved
+            settings[f"{name}.commit"] = facts["revision"]
+        settings |= _flatten(f"{name}.config", json.loads(facts["config"]))
+        for adapter, config in facts["adapters"].items():
+            settings |= _flatten(f"{name}.lora.{adapter}".removesuffix(".default"), json.loads(config))
+    return settings
+
+
+def _flatten(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name in config.keys() - _INCIDENTAL:
+        is_config = isinstance(config[name], dict) and "model_type" in config[name]
+        flat |= _flatten(f"{prefix}.{name}", config[name]) if is_config else {f"{prefix}.{name}": config[name]}
+    return flat
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A name that only one side has comes from another version of a library, not from the user."""
+    changed = [name for name in sorted(before.keys() & now.keys()) if before[name] != now[name]]
+    return [f"{name} was {before[name]!s:.200} and is now {now[name]!s:.200}" for name in changed]
