@@ -27,10 +27,14 @@ _AT_ONCE = 2  # checkpoints of one step that may be under way, as ModelCheckpoin
 
 
 class Background:
-    """All ranks make the same calls. A failure stops all later work, and is raised by the next call that waits."""
+    """A rank's background writer: one thread, and a queue of saves and removals.
+
+    All ranks make the same calls. A failure stops all later work, and is raised by the next call that waits.
+    """
 
     def __init__(self, mesh: Mesh, timeout: timedelta) -> None:
-        self._mesh, self._group = mesh, dist.new_group(backend="gloo", timeout=timeout)
+        self._mesh = mesh
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._steps: list[int | None] = []  # of the saves since the last wait
         self._snapshots = Snapshots(mesh.device)
@@ -40,14 +44,20 @@ class Background:
         self._thread.start()
 
     def reserve(self, like: list[Tensor]) -> None:
-        """Have the thread get host memory for such tensors."""
+        """Have the thread allocate host memory for such tensors, so that the first save need not."""
         self._jobs.put(partial(self._snapshots.reserve, like, self._mesh.ranks_per_node))
 
     def write(self, path: Location, shards: dict[str, Any] | None, rest: dict[str, Any], resumable: bool) -> None:
+        """Copy a checkpoint to host memory, and queue its writing. The arguments are those of `writing.write`.
+
+        It first waits for the saves of earlier steps, whose memory it reuses. If any rank cannot make its copy, all
+        ranks write at once, and training waits.
+        """
         step = rest.get("global_step")
         if not self._steps or self._steps[-1] != step or len(self._steps) >= _AT_ONCE:
             self.wait()
-        contents, fault = (shards, rest if dist.get_rank() == 0 else {}), None
+        contents = (shards, rest if dist.get_rank() == 0 else {})  # only rank 0 writes `rest`
+        fault = None
         try:
             snapshot = self._snapshots.take(contents, 1 if shards is None else self._mesh.ranks_per_node)
         except Exception as error:  # too little memory, or an object that a blocking save will fail on too
@@ -68,20 +78,25 @@ class Background:
         self._jobs.put(job)
 
     def remove(self, path: Location) -> None:
+        """Queue a checkpoint's removal, behind the saves that were asked for before."""
         self.will_exist[path] = False
         self._jobs.put(partial(writing.remove_together, path, self._group))
 
     def wait(self) -> None:
-        """Until all that was asked for is on disk."""
+        """Block until all queued work is done, and raise the error of any that failed."""
         self._jobs.join()
         self._snapshots.release()
-        self._steps, self.will_exist = [], {}
+        self._steps = []
+        self.will_exist = {}
         error, self.error = self.error, None
         if error is not None:
             raise error
 
     def close(self, at_once: bool = False) -> None:
-        """A save that is left `at_once` is as one that was killed."""
+        """Finish the queued work, and end the thread.
+
+        With `at_once` it does not wait, and a save that is under way is left as if it had been killed.
+        """
         self._jobs.put(None)
         if at_once:
             return
@@ -94,6 +109,7 @@ class Background:
                 dist.destroy_process_group(self._group)
 
     def _work(self) -> None:
+        """The thread's loop. None in the queue ends it."""
         if self._mesh.device.type == "cuda":
             torch.cuda.set_device(self._mesh.device)  # or torch's writer would open the node's first card
         while (job := self._jobs.get()) is not None:
@@ -103,6 +119,6 @@ class Background:
             except BaseException as error:
                 self.error = error
             finally:
-                job = None
+                job = None  # or its snapshot would stay alive until the next job comes
                 self._jobs.task_done()
         self._jobs.task_done()

@@ -1,4 +1,4 @@
-"""Any checkpoint as the one that Lightning writes on one device, in one process."""
+"""Convert any checkpoint to the one that Lightning writes on one device, in one process."""
 
 import pickle
 import warnings
@@ -14,7 +14,10 @@ from lit_cp.compat.torch_compat import set_element
 
 
 def as_one_file(checkpoint: Checkpoint, trusted: bool) -> dict[str, Any]:
-    """Unless it is `trusted`, nothing in it is run, and objects that would need that are left out."""
+    """Return a checkpoint's contents with whole tensors, as `torch.load` gives those of one device's.
+
+    Unless it is `trusted`, nothing in it is run, and objects that would need that are left out with a warning.
+    """
     with checkpoint.meta.open() as stream:
         contents = _read(stream, checkpoint.meta, trusted)
     if not checkpoint.sharded:
@@ -28,7 +31,8 @@ def as_one_file(checkpoint: Checkpoint, trusted: bool) -> dict[str, Any]:
             set_element(shards, path, _read(entry.pieces[0].read(stream), ".".join(map(str, path)), trusted))
     ours = contents.get("lit_cp", {})
     found = shards.pop(extras.KEY, {})
-    contents = extras.replaced(contents, {path: found[str(i)] for i, (path, _) in enumerate(ours.get(extras.KEY, ()))})
+    by_path = {path: found[str(number)] for number, (path, _) in enumerate(ours.get(extras.KEY, ()))}
+    contents = extras.replaced(contents, by_path)
     for key, groups in ours.get("param_groups", {}).items():
         state = _numbered(shards.pop(key, {}).get("state", {}), groups)
         if key.removeprefix("optimizer_").isdigit():
@@ -39,7 +43,9 @@ def as_one_file(checkpoint: Checkpoint, trusted: bool) -> dict[str, Any]:
 
 
 def _numbered(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
-    numbers = {name: index for index, name in enumerate(name for group in groups for name in group["params"])}
+    """Key an optimizer's state by its parameters' numbers, as torch does, where the shards key it by their names."""
+    names = [name for group in groups for name in group["params"]]
+    numbers = {name: index for index, name in enumerate(names)}
     return {
         "state": {numbers[name]: values for name, values in state.items()},
         "param_groups": [group | {"params": [numbers[name] for name in group["params"]]} for group in groups],
@@ -47,11 +53,13 @@ def _numbered(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, 
 
 
 def _read(stream: IO[bytes], name: object, trusted: bool) -> Any:
+    """Load one `torch.save` stream: by torch if it is trusted or holds only weights, and else by the safe reader."""
     if trusted:
         return torch.load(stream, "cpu", weights_only=False)
     with suppress(pickle.UnpicklingError):
         return torch.load(stream, "cpu", weights_only=True)
-    archive, left_out = safe_reader.Archive(stream, name), list[str]()
+    archive = safe_reader.Archive(stream, name)
+    left_out: list[str] = []
     value = _plain(archive.value, archive, "", left_out)
     warnings.warn(
         f"{name} holds Python objects, which are left out: {', '.join(left_out[:5]) or 'all of it'}. If you trust "
@@ -62,7 +70,10 @@ def _read(stream: IO[bytes], name: object, trusted: bool) -> Any:
 
 
 def _plain(value: Any, archive: safe_reader.Archive, where: str, left_out: list[str]) -> Any:
-    """A dict loses the entries that hold an object, or a list with one in it."""
+    """Turn the safe reader's `value` into tensors and plain data.
+
+    A dict loses each entry that holds an object, or a list with one in it. `left_out` collects their dotted names.
+    """
     if _is_tensor(value):
         return archive.tensor(value)
     if isinstance(value, list | tuple):
@@ -88,8 +99,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _is_tensor(value: object) -> bool:
     names = ("tensor_v2", "tensor_v3", "parameter")
-    return isinstance(value, safe_reader.Inert) and value.name.removeprefix("torch._utils._rebuild_") in names
+    return isinstance(value, safe_reader.ObjectRecord) and value.name.removeprefix("torch._utils._rebuild_") in names
 
 
 def _is_object(value: object) -> bool:
-    return (isinstance(value, safe_reader.Inert) or callable(value)) and not _is_tensor(value)
+    return (isinstance(value, safe_reader.ObjectRecord) or callable(value)) and not _is_tensor(value)

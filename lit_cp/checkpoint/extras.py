@@ -12,11 +12,13 @@ from torch.distributed.tensor import DTensor
 
 from lit_cp.checkpoint.settings import uncompiled_name
 
-KEY = "extras"  # among the shards, where each is under its number; and in lit_cp's facts, as a list of (path, likeness)
+# Among the shards this key holds each tensor under its number. Under "lit_cp" it holds a list of (path, parameter).
+KEY = "extras"
 Path = tuple[Any, ...]
 
 
 def find(value: Any, path: Path = ()) -> Iterator[tuple[Path, DTensor]]:
+    """Yield each DTensor in nested dicts, lists and tuples, with the keys that lead to it."""
     if isinstance(value, DTensor):
         yield path, value
     elif isinstance(value, dict | list | tuple):
@@ -26,11 +28,12 @@ def find(value: Any, path: Path = ()) -> Iterator[tuple[Path, DTensor]]:
 
 
 def at(value: Any, path: Path) -> Any:
+    """Return the item that these keys lead to."""
     return at(value[path[0]], path[1:]) if path else value
 
 
 def replaced(value: Any, new: Mapping[Path, Any]) -> Any:
-    """`value` with other items at these paths. It is not changed, since a callback may have lent its own dict."""
+    """Return `value` with other items at these paths. It is not changed, since a callback may have lent its own."""
     if () in new:
         return new[()]
     below: dict[Any, dict[Path, Any]] = {}
@@ -43,11 +46,15 @@ def replaced(value: Any, new: Mapping[Path, Any]) -> Any:
 
 
 def parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters by their names in a checkpoint. A tied one appears under each name."""
     return {uncompiled_name(name): p for name, p in module.named_parameters(remove_duplicate=False)}
 
 
-def likeness(path: Path, x: DTensor, parameters: Mapping[str, Tensor]) -> str | None:
-    """The name of a parameter that is sharded as `x` is: if it can be, the one that `x` is named after."""
+def matching_parameter(path: Path, x: DTensor, parameters: Mapping[str, Tensor]) -> str | None:
+    """Name a parameter that is sharded as `x` is, by which `x` can be sharded again on another mesh.
+
+    If several are, it prefers the one that `x` is named after.
+    """
     key = uncompiled_name(str(path[-1]))
     alike = [
         name

@@ -29,10 +29,14 @@ T = TypeVar("T")
 
 
 def at(path: Location, world: dist.ProcessGroup | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the one that a killed save had just moved aside."""
+    """Return the checkpoint at `path`, or the one that a killed save had just moved aside. Raises if it is damaged."""
 
     def look() -> Checkpoint | None:
-        return next(filter(None, (describe(place) for place in (path, path + PREVIOUS) if place.exists())), None)
+        for place in (path, path + PREVIOUS):
+            checkpoint = describe(place) if place.exists() else None
+            if checkpoint is not None:
+                return checkpoint
+        return None
 
     found = _as_the_first_rank_sees(look, world)
     if found is None:
@@ -51,11 +55,16 @@ def newest(
     resumable: bool = False,
     job: str | None = None,
 ) -> Checkpoint | None:
-    """The latest whole checkpoint under `folders`; with `job`, from that job. Raises if all of them are damaged."""
+    """Return the latest undamaged checkpoint under `folders`, or None if there is no checkpoint at all.
+
+    With `resumable` it must hold optimizer state, and with `job` it must come from that job. Damaged ones that are
+    newer are named in a warning. If all are damaged, it raises.
+    """
 
     def look() -> list[Checkpoint]:
         paths = dict.fromkeys(path for folder in folders for path in _candidates(folder))
         found = [each for each in map(describe, paths) if each and (each.resumable or not resumable)]
+        # One whose manifest is lost has no job and no time. It may be the newest, so it comes first, to be named.
         found = [each for each in found if job in (None, each.job) or each.saved_at is None]
         return sorted(found, key=lambda each: math.inf if each.saved_at is None else each.saved_at, reverse=True)
 
@@ -76,6 +85,7 @@ def newest(
 
 
 def _candidates(folder: Location) -> Iterator[Location]:
+    """Yield the paths in a folder, at any depth, that may be checkpoints."""
     try:
         listing = folder.listing()
     except PermissionError:  # such as lost+found
@@ -93,7 +103,7 @@ def _candidates(folder: Location) -> Iterator[Location]:
 
 
 def _as_the_first_rank_sees(look: Callable[[], T], world: dist.ProcessGroup | None) -> T:
-    """A network file system may show each rank something else."""
+    """Return rank 0's result of `look` on every rank. A network file system may show each rank something else."""
     if world is None:
         return look()
     with failing_together(world, "looking for a checkpoint"):
@@ -102,6 +112,7 @@ def _as_the_first_rank_sees(look: Callable[[], T], world: dist.ProcessGroup | No
 
 
 def _damage(checkpoint: Checkpoint, world: dist.ProcessGroup | None) -> str | None:
+    """Say what is wrong with a checkpoint, or None. Each rank checks some of its files."""
     if checkpoint.format > FORMAT:
         raise CheckpointError(
             f"{checkpoint.path} has format version {checkpoint.format}, and this lit-cp reads up to {FORMAT}. "

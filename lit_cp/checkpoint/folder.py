@@ -1,4 +1,8 @@
-"""A run's folder at start-up: one job at a time may write to it, and every rank must see it."""
+"""Lock a run's folder for one job, and check at start-up that every rank sees it.
+
+Two jobs in one folder would replace and remove each other's checkpoints. Rank 0 takes a POSIX lock where the file
+system has them, and otherwise a lease: a file that it keeps rewriting. Either ends by itself when its job is killed.
+"""
 
 import errno
 import fcntl
@@ -23,13 +27,13 @@ PATIENCE = 10.0  # seconds that a new file may take to show on another node
 
 
 def lock_file(folder: Location, names: str | None = None) -> Location:
-    """For a folder, or for the files in it whose names follow one pattern."""
+    """Name the lock of a folder, or of the files in it whose names follow the pattern `names`."""
     return folder / (f".lit_cp.{zlib.crc32(names.encode()):08x}.lock" if names else ".lit_cp.lock")
 
 
 @contextmanager
 def locked(file: Location, world: dist.ProcessGroup) -> Iterator[None]:
-    """The first rank holds it for all. A killed job leaves nothing that has to be removed by hand."""
+    """Hold a lock while the block runs, or raise on every rank if another job has it. Rank 0 holds it for all."""
     holder = f"process {os.getpid()} on {socket.gethostname()}" + (f" (job {job_id()})" if job_id() else "")
     with ExitStack() as held:
         with failing_together(world, "locking the run's folder"):
@@ -43,7 +47,7 @@ def locked(file: Location, world: dist.ProcessGroup) -> Iterator[None]:
 
 
 def why_not_shared(folder: Location, world: dist.ProcessGroup) -> str | None:
-    """None if every rank sees a file that the first writes there."""
+    """Say which ranks cannot see a file that rank 0 writes in `folder`, or None if all can. All ranks call it."""
     probe = folder / f".lit_cp.probe-{gather_objects(uuid.uuid4().hex, world)[0]}"
     with failing_together(world, "writing to the run's folder"):
         if world.rank() == 0:
@@ -63,7 +67,10 @@ def why_not_shared(folder: Location, world: dist.ProcessGroup) -> str | None:
 
 @contextmanager
 def _system_lock(file: Location, holder: str) -> Iterator[None]:
-    """A POSIX lock ends with its process, and unlike flock's is not kept alive by forked loader workers."""
+    """Hold a POSIX lock, or raise NotImplementedError where there are none.
+
+    It ends with its process and, unlike flock's, is not kept alive by forked loader workers.
+    """
     if not file.is_local:
         raise NotImplementedError
     while True:
@@ -90,7 +97,10 @@ def _system_lock(file: Location, holder: str) -> Iterator[None]:
 
 @contextmanager
 def _lease(file: Location, holder: str) -> Iterator[None]:
-    """Without locks, a job shows that it lives by rewriting the file. No two machines' clocks are compared."""
+    """Hold a lease, by rewriting the file every `BEAT` seconds.
+
+    A file that stays the same for `SILENCE` seconds is a dead job's. No two machines' clocks are compared.
+    """
 
     def read() -> bytes:
         with suppress(FileNotFoundError):
@@ -104,7 +114,8 @@ def _lease(file: Location, holder: str) -> Iterator[None]:
             with suppress(OSError):
                 file.write(mine + str(beat).encode())
 
-    before, deadline = read(), time.monotonic() + SILENCE
+    before = read()
+    deadline = time.monotonic() + SILENCE
     if before:
         print(f"Waiting up to {SILENCE:g} s to see whether another job still uses {file.parent}", flush=True)
     while before and time.monotonic() < deadline:
@@ -113,7 +124,8 @@ def _lease(file: Location, holder: str) -> Iterator[None]:
             raise _in_use(file, now)
         if not file.exists():
             break
-    mine, done = f"{holder}\n{uuid.uuid4().hex} ".encode(), threading.Event()
+    mine = f"{holder}\n{uuid.uuid4().hex} ".encode()
+    done = threading.Event()
     file.write(mine)
     time.sleep(BEAT / 2)  # of two jobs that start together, the later write wins
     if (now := read()) != mine:

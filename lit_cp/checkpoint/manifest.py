@@ -26,6 +26,8 @@ class CheckpointError(OSError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What is known of a checkpoint without loading it. The defaults describe one that has no manifest."""
+
     path: Location
     sharded: bool = True
     format: int = 1
@@ -40,6 +42,7 @@ class Checkpoint:
 
     @property
     def contents(self) -> Location:
+        """The folder that holds a sharded checkpoint's files."""
         return self.path / self.folder if self.folder else self.path
 
     @property
@@ -49,7 +52,10 @@ class Checkpoint:
 
 
 def describe(path: Location) -> Checkpoint | None:
-    """None for a folder that has been prepared for a checkpoint, and holds none."""
+    """Read a checkpoint's manifest, and check its files' sizes. What is wrong goes in `damage`, and is not raised.
+
+    Returns None for a folder that has been prepared for a checkpoint, and holds none.
+    """
     found = Checkpoint(path, sharded=path.is_dir())
     try:
         if not found.sharded:
@@ -67,6 +73,7 @@ def describe(path: Location) -> Checkpoint | None:
 
 
 def _with_manifest(found: Checkpoint, text: bytes) -> Checkpoint:
+    """Fill in what the manifest says. Of a newer format, only the fields that every format has are read."""
     facts = json.loads(text)
     found = replace(found, format=int(facts["format"]), saved_at=float(facts["saved_at"]))
     found = replace(found, **{name: facts[name] for name in ("job", "step", "resumable")})
@@ -85,23 +92,29 @@ def _with_manifest(found: Checkpoint, text: bytes) -> Checkpoint:
 
 
 def _without_manifest(found: Checkpoint) -> Checkpoint:
-    """Lightning's ModelParallelStrategy writes none. Its weights load here, but not its optimizer state."""
+    """Describe a folder that has no manifest: one of ours that is incomplete, or another strategy's.
+
+    Lightning's ModelParallelStrategy writes none. Its weights load here, but not its optimizer state.
+    """
     with found.meta.open() as stream:
         if "lit_cp" in safe_reader.Archive(stream, META).value:
             return replace(found, damage=NO_MANIFEST)
     return replace(found, saved_at=found.meta.modified(), resumable=False)
 
 
-def find_damage(checkpoint: Checkpoint, share: slice = slice(None)) -> str | None:
-    """Reads `share` of the checkpoint, and compares it with its checksums."""
+def find_damage(checkpoint: Checkpoint, subset: slice = slice(None)) -> str | None:
+    """Read a checkpoint's files, and say which does not match its checksum, or None.
+
+    `subset` selects among them, so that ranks can divide the work.
+    """
     if checkpoint.damage is not None:
         return checkpoint.damage
     try:
-        for name in sorted(checkpoint.checksums)[share]:
+        for name in sorted(checkpoint.checksums)[subset]:
             if _checksum(checkpoint.contents / name) != checkpoint.checksums[name]:
                 return f"{name} does not match its checksum"
         if not checkpoint.checksums:
-            _check_zips(checkpoint, share)
+            _check_zips(checkpoint, subset)
     except (OSError, ValueError) as error:
         return str(error)
     return None
@@ -115,12 +128,12 @@ def _checksum(file: Location) -> int:
     return checksum
 
 
-def _check_zips(checkpoint: Checkpoint, share: slice) -> None:
-    """For one file, and for format 1: whatever `torch.save` wrote, each shard included, has CRCs of its own."""
+def _check_zips(checkpoint: Checkpoint, subset: slice) -> None:
+    """Check the CRCs that `torch.save` keeps, also in each shard. One file and format 1 have no other checksums."""
     with checkpoint.meta.open() as stream:
-        safe_reader.check_zip(stream, checkpoint.meta.name, share)
+        safe_reader.check_zip(stream, checkpoint.meta.name, subset)
     if checkpoint.sharded:
         pieces = [piece for entry in safe_reader.read_index(checkpoint.contents).values() for piece in entry.pieces]
-        for piece in pieces[share]:
+        for piece in pieces[subset]:
             with (checkpoint.contents / piece.file).open() as stream:
                 safe_reader.check_zip(piece.read(stream), piece.file)

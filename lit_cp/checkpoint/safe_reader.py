@@ -1,8 +1,8 @@
 """Read a checkpoint without running anything in it.
 
-Lightning's part of a checkpoint and torch's index of the shards are pickles, which name functions to call. Here no
-name is ever imported: each object becomes an `Inert` record of how it would have been made, and tensors are then built
-from their records and the bytes in the zip file. `weights_only=True` would refuse these files, where this skips.
+Lightning's part of a checkpoint and torch's index of the shards are pickles, which name functions to call. Here no name
+is ever imported: each object becomes an `ObjectRecord` of how it would have been made, and tensors are then built from
+their records and the bytes in the zip file. `weights_only=True` would refuse these files, where this skips.
 """
 
 import io
@@ -30,14 +30,14 @@ _STORAGES = {
 _DTYPES |= {f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()}
 
 
-class Inert:
+class ObjectRecord:
     """Stands for the result of calling `name` with `args`, and then giving it `state`."""
 
     name = ""
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: object, **_: object) -> "Inert":
+    def __new__(cls, *args: object, **_: object) -> "ObjectRecord":
         record = super().__new__(cls)
         record.args = args
         return record
@@ -45,15 +45,17 @@ class Inert:
     def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __call__(self, *_: object) -> "Inert":
-        return Inert()
+    def __call__(self, *_: object) -> "ObjectRecord":
+        return ObjectRecord()
 
     append = extend = add = __setitem__ = __call__  # how pickle fills a container
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that imports nothing, and leaves each tensor's storage as a reference."""
+
     def find_class(self, module: str, name: str) -> Any:
-        """Each result is new or immutable, since a pickle can set attributes on it."""
+        """Return a harmless stand-in for a name. Each is new or immutable, since a pickle can set attributes on it."""
         match f"{module}.{name}":
             case "collections.OrderedDict":
                 return OrderedDict
@@ -62,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
             case "_codecs.encode" | "__builtin__.bytes":  # how torch.save's protocol spells bytes
                 return lambda text="", encoding=None: text.encode("latin1")
             case other:
-                return _DTYPES.get(other) or type("Inert", (Inert,), {"name": other})
+                return _DTYPES.get(other) or type("ObjectRecord", (ObjectRecord,), {"name": other})
 
     def persistent_load(self, reference: Any) -> Any:
         return reference
@@ -70,7 +72,7 @@ class _Unpickler(pickle.Unpickler):
 
 @contextmanager
 def _parsing(what: object) -> Iterator[None]:
-    """Damaged bytes raise almost any error in pickle and zipfile."""
+    """Turn any failure to parse into a ValueError. Damaged bytes raise almost any error in pickle and zipfile."""
     try:
         yield
     except (OSError, MemoryError):
@@ -89,11 +91,13 @@ class Archive:
             self._folder = self._zip.namelist()[0].partition("/")[0]
             self.value = _Unpickler(io.BytesIO(self._zip.read(f"{self._folder}/data.pkl"))).load()
 
-    def tensor(self, record: Inert) -> Tensor:
+    def tensor(self, record: ObjectRecord) -> Tensor:
+        """Build the tensor that a record in `value` stands for, on the CPU."""
         with _parsing(self._name):
             if record.name == "torch._utils._rebuild_parameter":
                 return self.tensor(record.args[0])
-            (_, dtype, key, *_), offset, size, stride = record.args[:4]
+            storage, offset, size, stride = record.args[:4]
+            _, dtype, key, *_ = storage  # torch's reference: ("storage", its type, its member of the zip, ...)
             if record.name == "torch._utils._rebuild_tensor_v3":
                 dtype = record.args[6]
             member = self._zip.getinfo(f"{self._folder}/data/{key}")
@@ -113,17 +117,20 @@ class Piece(NamedTuple):
     corner: tuple[int, ...]  # in the whole tensor
 
     def read(self, stream: IO[bytes]) -> IO[bytes]:
+        """Cut this piece out of its open `file`."""
         stream.seek(self.start)
         return io.BytesIO(stream.read(self.length))
 
 
 class Entry(NamedTuple):
+    """One value in a folder of shards, and the pieces that make it up."""
+
     shape: tuple[int, ...] | None  # None unless it is a tensor
     pieces: list[Piece]
 
 
 def read_index(folder: Location) -> dict[tuple[Any, ...], Entry]:
-    """What a folder of shards holds, by each value's path in the state that was saved."""
+    """List what a folder of shards holds, by each value's path in the state that was saved."""
     with _parsing(INDEX):
         index = _Unpickler(io.BytesIO((folder / INDEX).read())).load().state
         entries = {
@@ -137,8 +144,9 @@ def read_index(folder: Location) -> dict[tuple[Any, ...], Entry]:
 
 
 def assemble(folder: Location, entry: Entry) -> Tensor:
-    """A whole tensor from its shards, along whichever dimensions it was cut."""
-    whole, filled = None, 0
+    """Build a whole tensor from its shards, along whichever dimensions it was cut."""
+    whole = None
+    filled = 0
     for piece in entry.pieces:
         with (folder / piece.file).open() as stream:
             archive = Archive(piece.read(stream), folder / piece.file)
@@ -152,17 +160,20 @@ def assemble(folder: Location, entry: Entry) -> Tensor:
     return whole
 
 
-def check_zip(stream: IO[bytes], name: object, share: slice = slice(None)) -> None:
-    """Compare `share` of the members with their CRCs. A CRC of 0 is from a torch that was told to write none."""
+def check_zip(stream: IO[bytes], name: object, subset: slice = slice(None)) -> None:
+    """Raise ValueError if a member in `subset` does not match its CRC.
+
+    A CRC of 0 is from a torch that was told to write none, and is not checked.
+    """
     with _parsing(name), zipfile.ZipFile(stream) as archive:
-        for member in (member for member in archive.infolist()[share] if member.CRC):
+        for member in (member for member in archive.infolist()[subset] if member.CRC):
             with archive.open(member) as contents:
                 while contents.read(BLOCK):
                     pass
 
 
 def plain_name(name: str) -> str:
-    """A file name from a checkpoint, which must not lead out of its folder."""
+    """Return a file name from a checkpoint, or raise ValueError if it could lead out of its folder."""
     if name in ("", ".", "..") or set(name) & set("/\\\0"):
         raise ValueError(f"{name!r} is not a plain file name")
     return name

@@ -29,7 +29,11 @@ from lit_cp.parallel.mesh import Mesh
 
 
 def optimizer_state(module: nn.Module, optimizer: Optimizer, sharded: bool) -> dict[str, Any]:
-    """Keyed by parameter name for a sharded checkpoint; otherwise whole, as `optimizer.state_dict()` on one device."""
+    """Return an optimizer's state for a checkpoint.
+
+    If `sharded`, it is keyed by parameter name. Otherwise it is gathered on rank 0, as `optimizer.state_dict()` is on
+    one device, and every rank must call this.
+    """
     state = optimizer.state_dict()
     if not sharded:
         return tree_map_only(DTensor, _whole_on_first_rank, state)
@@ -51,11 +55,13 @@ def save(
     settings: dict[str, Any] | None = None,
     write: Callable[..., None] | None = None,
 ) -> None:
-    """`weights` and `optimizers` map a key to a state dict. All in `rest` but sharded tensors is taken from rank 0.
+    """Write a checkpoint: a folder of shards or, unless `sharded`, one file. Every rank must call it.
 
-    `write` stands for `writing.write`, without its group.
+    `weights` and `optimizers` map a key to a state dict. All in `rest` but sharded tensors is taken from rank 0.
+    `write`, if given, stands for `writing.write` without its group, as `Background.write` does.
     """
-    found, parameters = dict(extras.find(rest)), extras.parameters_of(module)
+    found = dict(extras.find(rest))
+    parameters = extras.parameters_of(module)
     facts = {"the operation": "saving a checkpoint", "the sharded tensors in it": tuple(found)}
     agree(mesh.world, facts, "Put a sharded tensor in the checkpoint on every rank, or on none.")
     ours = {
@@ -64,14 +70,15 @@ def save(
         "settings": settings or {},
         "weights": list(weights),
         "param_groups": {key: state["param_groups"] for key, state in optimizers.items()},
-        extras.KEY: [(place, extras.likeness(place, x, parameters)) for place, x in found.items()],
+        extras.KEY: [(place, extras.matching_parameter(place, x, parameters)) for place, x in found.items()],
     }
     rest = rest | {"lit_cp": ours}
     resumable = bool(optimizers) or "optimizer_states" in rest
     shards = None
     if sharded:
         shards = weights | {key: {"state": state["state"]} for key, state in optimizers.items()}
-        shards |= {extras.KEY: {str(index): x for index, x in enumerate(found.values())}} if found else {}
+        if found:
+            shards[extras.KEY] = {str(index): x for index, x in enumerate(found.values())}
         rest = extras.replaced(rest, dict.fromkeys(found))
     else:
         rest |= weights | optimizers
@@ -83,7 +90,7 @@ def save(
 
 
 def unpickle(checkpoint: Checkpoint, mesh: Mesh, weights_only: bool | None) -> dict[str, Any]:
-    """All but the shards. This can run code, so it must come from a trusted source."""
+    """Load all of a checkpoint but the shards, on every rank. This can run code, so the source must be trusted."""
     meta = checkpoint.meta
     with failing_together(mesh.world, "opening a checkpoint"), meta.open() as stream:
         return torch.load(
@@ -100,17 +107,22 @@ def load(
     optimizers: Mapping[str, Optimizer],
     strict: bool,
 ) -> None:
-    """Fills `module` and `optimizers`, and takes their entries out of `rest`, which is from `unpickle`."""
-    parameters, listed = extras.parameters_of(module), rest.get("lit_cp", {}).get(extras.KEY, ())
-    likenesses = {path: parameters.get(name) for path, name in listed}
+    """Fill `module` and `optimizers` from a checkpoint of any mesh. Every rank must call it.
+
+    `rest` is from `unpickle`, and is changed in place: the entries that were loaded are taken out, and tensors that
+    were sharded when they were saved are sharded again.
+    """
+    parameters = extras.parameters_of(module)
+    listed = rest.get("lit_cp", {}).get(extras.KEY, ())
+    extra_parameters = {path: parameters.get(name) for path, name in listed}
     if checkpoint.sharded:
-        states = _load_shards(checkpoint, mesh, weights_key, module, optimizers, strict, rest, likenesses)
+        states = _load_shards(checkpoint, mesh, weights_key, module, optimizers, strict, rest, extra_parameters)
     else:
         shapes = {name: getattr(value, "shape", None) for name, value in rest[weights_key].items()}
         _require_same_model(checkpoint, shapes, get_model_state_dict(module), strict)
         # Each rank cuts its own shards as they load; torch's own way fails where weights and buffers are apart.
         set_model_state_dict(module, rest.pop(weights_key), options=StateDictOptions(strict=strict))
-        shards = {path: _sharded(extras.at(rest, path), like) for path, like in likenesses.items()}
+        shards = {path: _sharded(extras.at(rest, path), like) for path, like in extra_parameters.items()}
         rest.update(extras.replaced(rest, shards))
         states = rest | {f"optimizer_{index}": state for index, state in enumerate(rest.get("optimizer_states", ()))}
     for key, optimizer in optimizers.items():
@@ -128,10 +140,15 @@ def _load_shards(
     optimizers: Mapping[str, Optimizer],
     strict: bool,
     rest: dict[str, Any],
-    likenesses: Mapping[extras.Path, Tensor | None],
+    extra_parameters: Mapping[extras.Path, Tensor | None],
 ) -> dict[str, Any]:
-    groups, reader = rest.get("lit_cp", {}).get("param_groups", {}), Files(checkpoint.contents).reader()
-    with failing_together(mesh.world, "making room for a checkpoint"):
+    """Load the weights into `module` and the other sharded tensors into `rest`, and return the optimizers' states.
+
+    torch's loader fills tensors that exist, so empty ones are first made from the checkpoint's index.
+    """
+    groups = rest.get("lit_cp", {}).get("param_groups", {})
+    reader = Files(checkpoint.contents).reader()
+    with failing_together(mesh.world, "allocating a checkpoint's tensors"):
         index = reader.read_metadata()
         state: dict[str, Any] = {weights_key: get_model_state_dict(module)}
         shapes = {
@@ -140,12 +157,14 @@ def _load_shards(
             if names[0] == weights_key
         }
         _require_same_model(checkpoint, shapes, state[weights_key], strict)
-        state |= {key: _room(index, key, _parameters(module, optimizers[key])) for key in optimizers if key in groups}
+        for key, optimizer in optimizers.items():
+            if key in groups:
+                state[key] = _empty_optimizer_state(index, key, _parameters(module, optimizer))
         state[extras.KEY] = {
             str(number): _empty(index.state_dict_metadata[f"{extras.KEY}.{number}"], like)
-            for number, like in enumerate(likenesses.values())
+            for number, like in enumerate(extra_parameters.values())
         }
-        if not likenesses:
+        if not extra_parameters:
             del state[extras.KEY]
     try:
         planner = dcp.DefaultLoadPlanner(allow_partial_load=not strict)
@@ -153,13 +172,14 @@ def _load_shards(
     except dcp.CheckpointException as error:
         raise CheckpointError(f"Could not load {checkpoint.path}: {next(iter(error.failures.values()))[0]}") from error
     set_model_state_dict(module, state.pop(weights_key), options=StateDictOptions(strict=strict))
-    rest.update(extras.replaced(rest, dict(zip(likenesses, state.pop(extras.KEY, {}).values()))))
+    rest.update(extras.replaced(rest, dict(zip(extra_parameters, state.pop(extras.KEY, {}).values()))))
     return {key: {"state": found.get("state", {}), "param_groups": groups[key]} for key, found in state.items()}
 
 
 def _require_same_model(
     checkpoint: Checkpoint, shapes: Mapping[str, torch.Size | None], weights: Mapping[str, Any], strict: bool
 ) -> None:
+    """Raise if the stored weights have other shapes than the module's or, if `strict`, other names."""
     faults = [f"only one of the two has {name}" for name in sorted(shapes.keys() ^ weights.keys()) if strict]
     for name, weight in weights.items():
         if isinstance(weight, Tensor) and (shape := shapes.get(name)) is not None and shape != weight.shape:
@@ -168,18 +188,19 @@ def _require_same_model(
         raise CheckpointError(f"{checkpoint.path} is of another model: {'; '.join(faults[:3])}. Use a new run folder.")
 
 
-def _room(index: dcp.Metadata, key: str, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    """For an optimizer's stored state. An entry with the shape of its parameter is sharded alike."""
-    room: dict[str, Any] = {}
+def _empty_optimizer_state(index: dcp.Metadata, key: str, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Make tensors to load an optimizer's stored state into. One with its parameter's shape is sharded alike."""
+    empty: dict[str, Any] = {}
     for flat_name, stored in index.state_dict_metadata.items():
         top, *names = index.planner_data[flat_name]
         if top != key or names[0] == "param_groups":
             continue
-        set_element(room, tuple(names), _empty(stored, parameters.get(names[1])))
-    return room
+        set_element(empty, tuple(names), _empty(stored, parameters.get(names[1])))
+    return empty
 
 
 def _empty(stored: object, like: Tensor | None) -> Tensor | None:
+    """Make a tensor for one stored value, sharded as `like` if it has that shape. None if the value is no tensor."""
     if not isinstance(stored, dcp.TensorStorageMetadata):
         return None
     if like is not None and like.shape == stored.size and like.ndim > 0:
@@ -188,13 +209,17 @@ def _empty(stored: object, like: Tensor | None) -> Tensor | None:
 
 
 def _sharded(value: Any, like: Tensor | None) -> Any:
-    return (
-        shard_like(value, like) if type(value) is Tensor and like is not None and value.shape == like.shape else value
-    )
+    """Return this rank's shard of a whole tensor that has the shape of `like`, and any other value as it is."""
+    if type(value) is Tensor and like is not None and value.shape == like.shape:
+        return shard_like(value, like)
+    return value
 
 
 def _restore_optimizer(optimizer: Optimizer, parameters: dict[str, Any], saved: dict[str, Any]) -> None:
-    """`load_state_dict` pairs saved keys with parameters by position, whether they are names or numbers."""
+    """Load an optimizer's state, after checking that it is for the same parameters in the same order.
+
+    `load_state_dict` pairs saved keys with parameters by position, whether they are names or numbers.
+    """
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     if len(keys) != len(parameters) or (isinstance(keys[0], str) and keys != list(parameters)):
         raise CheckpointError("The optimizer has other parameters, or another order of them, than the checkpoint's.")

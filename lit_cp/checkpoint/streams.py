@@ -13,11 +13,13 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from lit_cp.checkpoint.location import Location, PathOrUrl
 
 
-class Tally(io.RawIOBase):
-    """Passes writes on to `stream`, which it leaves open."""
+class ChecksumStream(io.RawIOBase):
+    """Passes writes on to `stream`, which it leaves open, and keeps their total size and CRC-32."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.size, self.checksum = stream, 0, 0
+        self._stream = stream
+        self.size = 0
+        self.checksum = 0
         self.error: OSError | None = None  # torch's zip writer hides the system's error, such as a full disk
 
     def write(self, data: Any) -> int:
@@ -27,7 +29,8 @@ class Tally(io.RawIOBase):
         except OSError as error:
             self.error = self.error or error
             raise
-        self.size, self.checksum = self.size + view.nbytes, zlib.crc32(view, self.checksum)
+        self.size += view.nbytes
+        self.checksum = zlib.crc32(view, self.checksum)
         return view.nbytes
 
     def tell(self) -> int:
@@ -45,31 +48,34 @@ class Files(FileSystem):
         self.written: dict[str, tuple[int, int]] = {}  # each file's size and checksum
 
     def writer(self) -> FileSystemWriter:
+        """Return torch's checkpoint writer, set to write through this object."""
         writer = FileSystemWriter(self.folder.name, sync_files=False)
         writer.fs = self
         return writer
 
     def reader(self) -> FileSystemReader:
+        """Return torch's checkpoint reader, set to read through this object."""
         reader = FileSystemReader(self.folder.name)
         reader.fs = self
         return reader
 
     @contextmanager
     def create_stream(self, path: PathOrUrl, mode: str) -> Iterator[Any]:
+        """Open a file. One that is written is flushed to disk as it closes, and entered in `written`."""
         file = self._file(path)
         if "w" not in mode:
             with file.open(mode) as stream:
                 yield stream
             return
         with file.open(mode) as stream:
-            tally = Tally(stream)
+            counted = ChecksumStream(stream)
             try:
-                yield tally
+                yield counted
             finally:
-                if tally.error is not None:
-                    raise tally.error
+                if counted.error is not None:
+                    raise counted.error
         file.flush()
-        self.written[file.name] = tally.size, tally.checksum
+        self.written[file.name] = counted.size, counted.checksum
 
     def rename(self, path: PathOrUrl, new_path: PathOrUrl) -> None:
         self._file(path).move(self._file(new_path))

@@ -33,7 +33,7 @@ from lit_cp.distributed.rank_sync import failing_together, gather_objects
 
 
 def job_id() -> str | None:
-    """Names this job across its restarts."""
+    """Return a name that this job keeps across its restarts, or None outside SLURM and torchrun."""
     if "SLURM_JOB_ID" not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:  # which is "none" unless it is given
         return f"{os.environ['TORCHELASTIC_RUN_ID']}, under torchrun's process {os.getppid()}"
     return os.environ.get("SLURM_JOB_ID")
@@ -42,9 +42,17 @@ def job_id() -> str | None:
 def write(
     path: Location, world: dist.ProcessGroup, shards: dict[str, Any] | None, rest: dict[str, Any], resumable: bool
 ) -> None:
-    """Every rank writes its part of `shards`, and the first writes `rest`. Without shards that is one file."""
-    first, in_place = world.rank() == 0, shards is not None and not path.is_local
-    draft = path / gather_objects(uuid.uuid4().hex[:8], world)[0] if in_place else path + PARTIAL
+    """Write a checkpoint, or raise CheckpointError on every rank and leave the earlier ones as they were.
+
+    Every rank writes its part of `shards`, and the first writes `rest`. Without shards the result is one file.
+    """
+    first = world.rank() == 0
+    in_place = shards is not None and not path.is_local  # a folder at a URL, which cannot be renamed
+    if in_place:
+        subfolder = gather_objects(uuid.uuid4().hex[:8], world)[0]
+        draft = path / subfolder
+    else:
+        draft = path + PARTIAL
     step = rest.get("global_step")
     facts = {"format": FORMAT, "saved_at": time.time(), "job": job_id(), "step": step, "resumable": resumable}
     try:
@@ -71,6 +79,7 @@ def write(
 
 
 def remove(path: Location) -> None:
+    """Remove a checkpoint, from one rank. It first stops being one, so that a kill leaves none that looks damaged."""
     if path.is_local and os.path.lexists(path.url):
         (path + PARTIAL).delete()
         path.move(path + PARTIAL)
@@ -82,12 +91,14 @@ def remove(path: Location) -> None:
 
 
 def remove_together(path: Location, world: dist.ProcessGroup) -> None:
+    """Remove a checkpoint from rank 0, and raise on every rank if that fails."""
     with failing_together(world, "removing a checkpoint"):
         if world.rank() == 0:
             remove(path)
 
 
 def _prepare(path: Location, in_place: bool) -> None:
+    """Refuse a folder that is not a checkpoint, and clear away the draft of a save that was killed."""
     listing = path.listing()
     if listing and listing.keys().isdisjoint((MANIFEST, META, INDEX)) and not any(".distcp" in x for x in listing):
         raise IsADirectoryError("it is a folder that holds something else")
@@ -103,6 +114,7 @@ def _prepare(path: Location, in_place: bool) -> None:
 def _write_folder(
     draft: Location, world: dist.ProcessGroup, shards: dict[str, Any], rest: dict[str, Any], facts: dict[str, Any]
 ) -> None:
+    """Write the shards and `meta.pt`, and then the manifest, which lists every rank's files."""
     files = Files(draft)
     with failing_together(world, "writing a checkpoint"):
         try:
@@ -126,7 +138,7 @@ def _write_folder(
 
 
 def _write_file(draft: Location, contents: dict[str, Any], facts: dict[str, Any]) -> None:
-    """Its checksums are the zip file's own."""
+    """Write one file, with the manifest as its zip comment. Its checksums are the zip file's own."""
     with draft.written_on_disk() as file:
         was_on = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(True)
@@ -140,6 +152,7 @@ def _write_file(draft: Location, contents: dict[str, Any], facts: dict[str, Any]
 
 
 def _commit(draft: Location, path: Location, in_place: bool) -> None:
+    """Put a finished draft in place, and only then remove the checkpoint that it replaces."""
     draft.flush()
     if in_place:
         (draft / MANIFEST).move(path / MANIFEST)

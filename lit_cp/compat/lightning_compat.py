@@ -1,7 +1,7 @@
-"""All that lit_cp imports or calls among Lightning's private names. Tests hold their signatures.
+"""All that lit_cp imports or calls among Lightning's private names.
 
-The classes here are subclassed in `checkpoints/`, `loaders.py` and `preemption.py`, and `ContextParallelStrategy.adapt`
-swaps the subclasses in.
+`tests/strategy/test_private.py` holds their signatures, so that a new Lightning fails there and not during a run. This
+file says how each patch is made. `strategy/patches.py` lists them, with what breaks without each.
 """
 
 # ruff: noqa: F401
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
-from unittest import mock
 
 from lightning.fabric import connector as fabric_connector
 from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
@@ -53,11 +52,12 @@ def swap_in(trainer: Trainer, kind: type[T]) -> T:
 
 
 def drop_signal_handlers(trainer: Trainer) -> None:
-    """Lightning's save, and communicate, inside the handler."""
+    """Keep Lightning from installing its signal handlers, which save and communicate inside the handler."""
     vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
 
 
 def give_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    """Set what `module.device_mesh` returns, for the user's `configure_model`."""
     module._device_mesh = mesh
 
 
@@ -72,10 +72,12 @@ def forget_restart(trainer: Trainer) -> None:
 
 
 def training_fetcher(trainer: Trainer) -> DataFetcher | None:
+    """The object that reads the training batches. None before a fit has set up its data, and after it ends."""
     return trainer.fit_loop._data_fetcher
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders as a flat list, which is empty until Lightning has set them up."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened
 
@@ -92,7 +94,10 @@ def after_clipping(precision: Precision, then: Callable[[LightningModule, Optimi
 
 
 def allow_compiled_modules(kind: type) -> None:
-    """Lightning checks a compiled module against a fixed list of strategies, before any of them can speak."""
+    """Let a strategy of this `kind` take a module from `torch.compile`. It holds for the whole process.
+
+    Lightning checks a compiled module against a fixed list of strategies, and offers no hook to extend it.
+    """
 
     def verify(module: LightningModule, strategy: Any) -> None:
         if not isinstance(strategy, kind):
@@ -102,7 +107,10 @@ def allow_compiled_modules(kind: type) -> None:
 
 
 def allow_16_mixed(kind: type) -> None:
-    """Lightning refuses it for any subclass of its ModelParallelStrategy, before the strategy can speak."""
+    """Let a strategy of this `kind` take `precision="16-mixed"`. It holds for the whole process.
+
+    Lightning refuses that for any subclass of its ModelParallelStrategy, as the Trainer or Fabric is made.
+    """
 
     def allow(module: Any, connector: Any, flag: str) -> None:
         check = connector._check_and_init_precision
@@ -111,8 +119,12 @@ def allow_16_mixed(kind: type) -> None:
         def lenient(self: Any) -> Any:
             if not isinstance(self.strategy, kind) or getattr(self, flag) != "16-mixed":
                 return check(self)
-            with mock.patch.object(module, "ModelParallelStrategy", ()):
+            refused = module.ModelParallelStrategy
+            module.ModelParallelStrategy = ()  # nothing is an instance of an empty tuple of classes
+            try:
                 return check(self)
+            finally:
+                module.ModelParallelStrategy = refused
 
         if not hasattr(check, "__wrapped__"):
             connector._check_and_init_precision = lenient
@@ -133,13 +145,16 @@ def wrap_grad_norm(wrapper: Callable[..., Any]) -> None:
 
 
 def evaluation_batches(trainer: Trainer) -> list[int | float]:
-    """For each loader of the validation, test or prediction that is starting."""
+    """The number of batches in each loader of the validation, test or prediction that is starting; inf if unknown."""
     loop: Any = trainer._active_loop
     return list(loop.max_batches)
 
 
 def around_batches(trainer: Trainer, start: Callable[[], object], end: Callable[[], object]) -> None:
-    """For the evaluation that is starting: `start` follows its epoch's first hooks, and `end` precedes the last."""
+    """Call `start` and `end` around the batches of the evaluation that is starting, once.
+
+    `start` follows its epoch's first hooks, and `end` precedes the last. No public hook lies inside all of the user's.
+    """
     loop: Any = trainer._active_loop
     kind = "predict" if trainer.predicting else "evaluation"
     first, last = f"_on_{kind}_epoch_start", f"_on_{kind}_epoch_end"
@@ -163,13 +178,14 @@ def read_metrics_together(trainer: Trainer, download: Callable[[list[Tensor]], l
     Lightning waits for the device once for each value, and for the bar's again whenever any metric is looked up.
     `download` copies a list of tensors to the host at once.
     """
-    connector, results = trainer._logger_connector, trainer.fit_loop.epoch_loop._results
+    connector = trainer._logger_connector
+    results = trainer.fit_loop.epoch_loop._results
     on_host: dict[Tensor, Tensor] = {}  # the bar's latest values
 
     def metrics(on_step: bool) -> Any:
         shown = [item for _, item in results.valid_items() if on_step and item.meta.prog_bar and item.meta.on_step]
         shown = [item for item in shown if isinstance(item._forward_cache, Tensor)]
-        for item in shown:
+        for item in shown:  # hidden from Lightning, which would read each by itself
             item.meta.prog_bar = False
         try:
             found = type(results).metrics(results, on_step)
@@ -190,11 +206,12 @@ def read_metrics_together(trainer: Trainer, download: Callable[[list[Tensor]], l
             type(connector).log_metrics(connector, metrics | dict(zip(tensors, download([*tensors.values()]))), step)
             connector._logged_metrics.update(metrics)  # which stay on their device, as ever
 
-    vars(results)["metrics"], vars(connector)["log_metrics"] = metrics, log_metrics
+    vars(results)["metrics"] = metrics
+    vars(connector)["log_metrics"] = log_metrics
 
 
 def seconds_until_due(callback: ModelCheckpoint) -> float | None:
-    """Until its `train_time_interval` has passed. None if it has no interval, and 0 if its clock has not started."""
+    """Seconds until the callback's `train_time_interval` has passed: None if it has none, 0 if it has not started."""
     if (interval := callback._train_time_interval) is None:
         return None
     started = callback._last_time_checked
@@ -202,8 +219,10 @@ def seconds_until_due(callback: ModelCheckpoint) -> float | None:
 
 
 def save_last(callback: ModelCheckpoint, trainer: Trainer) -> None:
+    """Have the callback write its last.ckpt now, whatever its schedule. Every rank must call it."""
     callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
 
 
 def saved_this_step(callback: ModelCheckpoint, trainer: Trainer) -> bool:
+    """Whether the callback has saved since the last optimizer step."""
     return callback._last_global_step_saved == trainer.global_step

@@ -1,4 +1,9 @@
-"""What the Trainer and Fabric strategies share: their arguments, the mesh, and how values are reduced."""
+"""What the Trainer and Fabric strategies share: their arguments, the mesh, and how values are reduced.
+
+Lightning takes every rank for a data-parallel one. Here the tensor and context ranks that hold one batch, called peers,
+together count as one. So samplers, sums, all-gathers and metrics go over the data ranks alone, and peers share torch's
+random stream, so that what the user's code draws for a batch is the same on all of them.
+"""
 
 import os
 from collections import Counter
@@ -36,8 +41,9 @@ _RANK_SYNC = "_lit_cp_rank_sync"  # on a sharded module, whose wrappers keep to 
 
 
 def tasks_with_own_gpu() -> int:
-    """A node's SLURM tasks, if each is shown one GPU of its own, as under --gpus-per-task=1. Otherwise 0."""
+    """Count a node's SLURM tasks if each is shown one GPU of its own, as under --gpus-per-task=1; otherwise 0."""
     binding = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
+    # Either the variable's name says that it is about GPUs, or its value does.
     is_bound = any(name in os.environ and "gpu" in (name + os.environ[name]).lower() for name in binding)
     if not is_bound or TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
         return 0
@@ -46,12 +52,12 @@ def tasks_with_own_gpu() -> int:
 
 
 def _is_default(group: Any) -> bool:
-    """Lightning turns None into the world before it asks the strategy."""
+    """Whether the caller named no group. Lightning turns None into the world before it asks the strategy."""
     return group is None or group is dist.group.WORLD
 
 
 def _all_reduce(tensor: Tensor, group: Any, reduce_op: Any) -> Tensor:
-    """In place, as Lightning's. That one starts with a barrier, which on a GPU makes the host wait for the device."""
+    """All-reduce in place. Lightning's own starts with a barrier, which on a GPU makes the host wait for the device."""
     group = dist.group.WORLD if group is None else group
     name = reduce_op.upper() if isinstance(reduce_op, str) else None
     is_mean = name in ("MEAN", "AVG")
@@ -121,16 +127,17 @@ class ContextParallelBase:
                 tiles nothing.
             shard_size: ranks over which parameters are sharded, such as one node's; the rest replicate them.
             data_parallel_size: ranks with different batches; "auto" is what the other two sizes leave.
-            expert_parallel_size: ranks that share out each layer's experts. They are some of the data, context and
-                tensor ranks, and no further ones.
-            sequence_parallel: let tensor ranks share a Hugging Face model's tokens between the regions of its tp_plan.
+            expert_parallel_size: ranks over which each layer's experts are sharded. They are some of the data, context
+                and tensor ranks, and no further ones.
+            sequence_parallel: shard a Hugging Face model's tokens over the tensor ranks between the regions of its
+                tp_plan, as Megatron's sequence parallelism does.
             gather_bf16: compute with bf16 copies of fp32 weights. It halves weight traffic and stored activations,
                 and rounds more than bf16-mixed alone does.
             fuse: compile each layer, so that the work between its matrix products runs fused. "auto" does so for
                 Hugging Face models on CUDA; True anywhere, and for your own blocks too.
             activation_memory: the GB that activation_checkpointing="auto" may fill; by default what is free.
             kernel: the attention kernel's name, or "auto" for the fastest that supports each call.
-            check_model: prove on a short probe that a Hugging Face model shards exactly, and refuse it otherwise.
+            check_model: verify on a short input that a Hugging Face model shards exactly, and refuse it otherwise.
             weight_loss_by_tokens: make a step's gradient that of one batch with all its labelled tokens, across
                 data ranks and accumulation. Trainer only. By default it is the module's attribute of that name, or
                 off; `lit-cp fit` turns it on.
@@ -138,7 +145,7 @@ class ContextParallelBase:
             save_distributed_checkpoint: write a folder of shards, or if False one file from rank 0.
             process_group_backend: by default NCCL on GPUs and gloo on CPUs.
         """
-        given = locals()
+        given = locals()  # each field of Options is the argument of the same name
         self.options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self.weight_loss_by_tokens = weight_loss_by_tokens
         self.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
@@ -155,32 +162,45 @@ class ContextParallelBase:
         )
 
     def _parent_arguments(self) -> dict[str, Any]:
+        """Further arguments for the constructor of the Lightning strategy that this is mixed into."""
         return {}
 
     @property
     def mesh(self) -> Mesh:
+        """The job's process groups. It exists from `setup()` and `configure_model()` on."""
         if self._mesh is None:
             raise RuntimeError("The ranks have not met yet. Use this from setup(), configure_model() or a later hook.")
         return self._mesh
 
     @property
     def group(self) -> ContextParallelGroup:
-        """The ranks that share this rank's sequences, for `lit_cp.attention` in your own blocks."""
+        """The context-parallel group: the ranks that shard this rank's sequences.
+
+        Pass it to `lit_cp.attention` in your own blocks. It exists from `setup()` and `configure_model()` on.
+        """
         return self.mesh.group
 
     @property
     def is_first_peer(self) -> bool:
-        """True on one of the ranks that hold each batch: the one to write its predictions."""
+        """Whether this is the first of the tensor and context ranks that hold the same batch.
+
+        It is True on one rank for each data-parallel rank: the one that should write that batch's predictions.
+        """
         return dist.get_rank(self.mesh.peers) == 0
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """The data-parallel size and rank, as `num_replicas` and `rank` for a `DistributedSampler`.
+
+        Tensor and context ranks that must hold the same batch get the same `rank`. Use it in place of the world size
+        and the global rank to build your own sampler, or to shard an `IterableDataset`.
+        """
         return {"num_replicas": self.mesh.data.size(), "rank": dist.get_rank(self.mesh.data)}
 
     def expert_load(self, module: nn.Module | None = None) -> Tensor:
-        """`[layers, experts]`: each expert's share of its layer's tokens, in the latest forward pass of all ranks.
+        """Return each expert's fraction of its layer's tokens, as `[layers, experts]`, to monitor load balancing.
 
-        Every rank must call it. Under Fabric, pass the module.
+        It covers the latest forward pass of all ranks, so every rank must call it. Under Fabric, pass the module.
         """
         found = (parallelized(part) for part in (module or getattr(self, "model", None) or nn.Identity()).modules())
         if (done := next(filter(None, found), None)) is None:
@@ -188,7 +208,7 @@ class ContextParallelBase:
         return done.load.shares(self.mesh.world, self.mesh.device)
 
     def describe(self, precision: str) -> str:
-        """The start-up line: the mesh, and the attention kernels. It sends nothing."""
+        """Return the start-up line, which names the mesh and the attention kernels. It sends nothing."""
         kernels = describe_kernels(self.group, self._attention_kind(precision))
         text = f"mesh: {self.mesh} on {self.root_device.type}; attention kernel: {kernels}"
         if len(sizes := self.group.ulysses_sizes) > 1:
@@ -205,43 +225,54 @@ class ContextParallelBase:
         return Kind(self.root_device, dtype, attention.head_dim, value_dim, attention.softcap, attention.dropout)
 
     def _main_dtype(self) -> torch.dtype:
+        """The dtype that the model computes in without autocast: that of most weights, or of their bf16 copies."""
         sizes: Counter[torch.dtype] = Counter()
-        for parameter in model.parameters() if (model := getattr(self, "model", None)) is not None else ():
-            sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
+        model = getattr(self, "model", None)  # Fabric's strategy has none
+        if model is not None:
+            for parameter in model.parameters():
+                sizes[parameter.dtype] += parameter.numel() if parameter.is_floating_point() else 0
         dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
         return torch.bfloat16 if self.options.gather_bf16 else dtype
 
     # Lightning's own collectives. A rank that has failed in set-up, or that uses the model alone, would never come.
 
     def _before_collective(self, name: str, group: Any = None) -> None:
+        """Sync the ranks ahead of one of Lightning's collectives, unless it runs in a group of the user's own."""
         if self._mesh is None:
             return
-        if group is self._mesh.data and self._mesh.peers.size() > 1:  # no peer is in it, so the roll would miss nobody
+        # A sync among peers would check none of the ranks that this collective waits for.
+        if group is self._mesh.data and self._mesh.peers.size() > 1:
             return
         if _is_default(group) or group is self._mesh.data:
             self.rank_sync.before(name)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """Wait for all ranks."""
         self._before_collective("a barrier")
         super().barrier(*args, **kwargs)  # type: ignore[misc]
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Return rank `src`'s object on every rank."""
         self._before_collective("a broadcast")
         return super().broadcast(obj, src)  # type: ignore[misc]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """By default over the data ranks, so that each sample appears once."""
+        """All-gather a tensor, by default over the data ranks, so that each sample appears once."""
         group = self.mesh.data if _is_default(group) else group
         self._before_collective("an all-gather", group)
         return lightning_compat.all_gather(tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Return whether all ranks say True or, without `all`, whether any does. It runs on the host."""
         self._before_collective("a yes-or-no vote")
         facts = {"the operation": "a yes-or-no vote"}
-        return bool(agree(self.mesh.world, facts, "All ranks must vote.", vote=bool(decision) != all)) != all
+        # `agree` tells whether any rank has voted, so for "all" the ranks vote if they say no.
+        vote = not decision if all else bool(decision)
+        any_voted = bool(agree(self.mesh.world, facts, "All ranks must vote.", vote=vote))
+        return not any_voted if all else any_voted
 
     def _reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
-        """Peers hold the same samples, so a sum goes over the data ranks alone."""
+        """All-reduce a tensor. Peers hold the same samples, so a sum goes over the data ranks alone."""
         if not isinstance(tensor, Tensor) or self._mesh is None:
             return tensor
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
@@ -280,10 +311,15 @@ class ContextParallelBase:
             agree(dist.group.WORLD, facts, "Give every rank the same strategy arguments.")
             self._mesh = build_mesh(self.options, self.root_device, self.num_processes, self.timeout)
         self._device_mesh = self._mesh.device_mesh
-        self.rank_sync = (module is not None and vars(module).get(_RANK_SYNC)) or RankSync(self._mesh)
+        earlier = None if module is None else vars(module).get(_RANK_SYNC)
+        self.rank_sync = earlier or RankSync(self._mesh)
         self.share_random_stream()
 
     def _parallelize(self, module: nn.Module, precision: str) -> Parallelized:
+        """Shard the module, and let the user's code load, save, copy and measure it as on one device.
+
+        A module that an earlier run has sharded stays as it is. Every rank must call it.
+        """
         fresh = parallelized(module) is None
         plain = deep_copy.note_plain(module) if fresh else {}
         done = parallelize(module, self.mesh, self.options, TRUE_DTYPES.get(precision))
@@ -300,23 +336,23 @@ class ContextParallelBase:
         self._attention = next(filter(None, (model.attention for model in done.language_models)), self._attention)
         if self._attention is not None and self.options.kernel == "auto" and self.root_device.type != "cpu":
             kernels_for(self.group, self._attention_kind(precision))  # now, so that the start-up line names the winner
-        chatty = self.group.ulysses_size * self.mesh.degrees.tensor
-        if fresh and self.num_nodes > 1 and self.num_processes % chatty:
+        in_node_ranks = self.group.ulysses_size * self.mesh.degrees.tensor
+        if fresh and self.num_nodes > 1 and self.num_processes % in_node_ranks:
             rank_zero_warn(
-                f"A Ulysses or tensor group crosses nodes, which is slow: Ulysses × tensor size is {chatty}, "
+                f"A Ulysses or tensor group crosses nodes, which is slow: Ulysses × tensor size is {in_node_ranks}, "
                 f"and a node has {self.num_processes} device(s). Choose sizes whose product divides that number."
             )
         return done
 
     def _count_samples_once(self, module: nn.Module) -> None:
+        """Make the module's torchmetrics sync over the data ranks, where by default they would count every peer."""
         data = self.mesh.data
         for metric in module.modules():
             if isinstance(metric, Metric):
                 metric.to(self.root_device)
                 if metric.process_group is None and metric.dist_sync_fn is None:
-                    metric.dist_sync_fn = lambda x, group=None: gather_all_tensors(
-                        x, data
-                    )  # a function can be deep-copied
+                    # A function can be deep-copied with the metric, and a process group cannot.
+                    metric.dist_sync_fn = lambda x, group=None: gather_all_tensors(x, data)
 
     def share_random_stream(self) -> None:
         """Give peers the first peer's torch RNG state."""
@@ -326,8 +362,10 @@ class ContextParallelBase:
         return checksum(torch.cat(rng.get_state(self.root_device)).numpy().tobytes())
 
     def _even_out_random_stream(self, checksums: Sequence[bytes]) -> None:
-        """From the peers' `_random_checksum`. Their streams seldom differ, so the state is seldom sent."""
+        """Broadcast the first peer's RNG state, if the peers' `_random_checksum`s differ, which they seldom do."""
         if len(set(checksums)) > 1:
             state = rng.get_state(self.root_device)
-            dist.broadcast(joined := torch.cat(state), group=host_group(self.mesh.peers), group_src=0)
-            rng.set_state([part.clone() for part in joined.split([*map(len, state)])], self.root_device)
+            joined = torch.cat(state)  # all generators' states, in one message
+            dist.broadcast(joined, group=host_group(self.mesh.peers), group_src=0)
+            parts = joined.split([len(part) for part in state])
+            rng.set_state([part.clone() for part in parts], self.root_device)

@@ -1,8 +1,8 @@
 """Shard a callback's copy of the module as the module itself is, so that the two can be averaged and swapped.
 
 Weight averaging copies the module in a callback's `setup`, before it is sharded, and plain tensors cannot be averaged
-with DTensors. But a callback may also hold a teacher of the same class, whose weights must never be replaced. So a
-likeness does not make a copy. A copy either carries the tag that `copy.deepcopy` took from the module during set-up, or
+with DTensors. But a callback may also hold a teacher of the same class, whose weights must never be replaced. So
+resemblance makes no copy. A copy either carries the tag that `copy.deepcopy` took from the module during set-up, or
 equals the module in every value. A tagged copy keeps any values of its own.
 
 A copy holds shards and nothing more. If it is called, it all-gathers its weights and runs whole on every rank.
@@ -45,8 +45,8 @@ class CopyFinder:
             vars(part)[_TAG] = tag
 
     def remove_tags(self) -> None:
-        """Leave the module's attributes as they were."""
-        for part in self._by_tag.values():
+        """Remove the tags from the module, and from any parts that its own hooks have copied into it since."""
+        for part in (*self._by_tag.values(), *self._module.modules()):
             vars(part).pop(_TAG, None)
 
     def find(self, held: Iterable[object]) -> list[Copy]:
@@ -111,6 +111,8 @@ def _known_equal(mine: Tensor, theirs: Tensor) -> bool:
     """False where the values cannot be read here: on the meta device, or in other ranks' shards."""
     if mine.is_meta or theirs.is_meta or isinstance(theirs, DTensor):
         return False
+    if mine.layout != torch.strided or theirs.layout != torch.strided:  # torch.equal takes no sparse tensor
+        return False
     return torch.equal(mine.detach().to(theirs.device), theirs.detach())
 
 
@@ -143,7 +145,7 @@ def _set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def equip(parts: list[nn.Module], gathering: "Gathering") -> None:
-    """Let these parts of a copy be loaded, saved and called."""
+    """Let these parts of a sharded copy load whole weights, be saved with `save_pretrained`, and be called."""
     accept_whole_weights(parts)
     allow_saving(parts, gathering.rank_sync.before_use)
     for part in parts:
@@ -152,7 +154,7 @@ def equip(parts: list[nn.Module], gathering: "Gathering") -> None:
 
 
 class Gathering:
-    """Hooks that keep the weights of the outermost part that is called whole, until it returns."""
+    """Forward hooks that keep a copy's weights all-gathered for the length of the outermost call."""
 
     def __init__(self, rank_sync: RankSync) -> None:
         self.rank_sync = rank_sync
@@ -160,9 +162,11 @@ class Gathering:
         self._shards: list[tuple[dict[str, Any], str, Tensor]] = []
 
     def enter(self, module: nn.Module, args: object) -> None:
+        """Put whole weights in place of the shards, unless an enclosing call has done so."""
         if self._outermost is not None:
             return
-        self._outermost, tables = module, [tensor_tables(part)[0] for part in module.modules()]
+        self._outermost = module
+        tables = [tensor_tables(part)[0] for part in module.modules()]  # each part's parameters, by name
         self._shards = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, DTensor)]
         if self._shards:
             self.rank_sync.before_use(f"a call of a copy of {type(module).__name__}")
@@ -170,7 +174,9 @@ class Gathering:
             table[name] = whole(shard)
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
+        """Put the shards back, as the outermost call returns or raises."""
         if module is self._outermost:
             for table, name, shard in self._shards:
                 table[name] = shard
-            self._outermost, self._shards = None, []
+            self._outermost = None
+            self._shards = []

@@ -1,4 +1,8 @@
-"""The strategy for Lightning Fabric."""
+"""The strategy for Lightning Fabric.
+
+The user writes the loop, so the rank syncs and the check of the gradients stand in the calls that such a loop makes:
+`backward`, `optimizer.step`, clipping and saving. Pre-emption and resuming the data are left to that loop.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,12 +47,14 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         super()._configure_launcher()
 
     def setup_environment(self) -> None:
+        """Join the ranks and build the mesh."""
         self._meet()
         self._scaler = scaler.install(self.precision, self.mesh)
         self.step = gradients.Step(self.mesh, self.rank_sync, is_scaled=self._scaler is not None)
         self.precision.convert_module = lambda module: module  # type: ignore[method-assign]  # parallelize casts it
 
     def setup_module(self, module: nn.Module) -> nn.Module:
+        """Shard a module in place, after the user's `parallelize_fn`."""
         if parallelized(module) is None:
             module = self._user_parallelize(module, self.device_mesh)
         self._sharded.append(self._parallelize(module, self.precision.precision))
@@ -56,16 +62,18 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         return module
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
-        """Sharding replaces the parameters, so optimizers that were built on the old ones are pointed at the new."""
+        """Shard a module, and point the optimizers at the parameters that replace those they were built on."""
         if any(optimizer.state for optimizer in optimizers):
             raise ValueError("This optimizer already has state. Set it up first, and then restore it with fabric.load.")
         names = {parameter: name for name, parameter in module.named_parameters()}
         module = self.setup_module(module)
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["params"] = [module.get_parameter(names[p]) if p in names else p for p in group["params"]]
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [module.get_parameter(names[p]) if p in names else p for p in group["params"]]
         return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Prepare an optimizer for sharded parameters. One that holds any other parameter is refused."""
         current = set()
         for sharded in self._sharded:
             sharded.fsdp_root.reshard()
@@ -79,18 +87,22 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        """Wrap a loader so that peers compare each batch."""
         loaders.seed_workers_alike(dataloader, self.mesh)
         return loaders.CheckedLoader(dataloader, self.mesh)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """All-reduce a tensor. A sum counts each sample once, not once for each peer."""
         return self._reduce(tensor, group, reduce_op)
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        """Run backward, once the ranks have checked that all of them are about to."""
         self.rank_sync.before("backward")
         self.step.note_backward()
         super().backward(tensor, module, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        """Take an optimizer step, or raise on every rank if a gradient is not finite."""
         self._unscale(optimizer)
         self.step.finish(optimizer, "A gradient", "the step was not taken", may_be_mended=True)
         with reading_whole_values(optimizer):
@@ -108,11 +120,15 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        """A norm that is not finite is refused by the optimizer's step."""
+        """Clip by the norm of the whole gradients, and return that norm.
+
+        `error_if_nonfinite` is not read: the optimizer's step refuses a norm that is not finite.
+        """
         self._unscale(optimizer)
         return self.step.clip_by_norm(optimizer, max_norm, float(norm_type))
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        """Clamp each gradient to ±`clip_val`."""
         self._unscale(optimizer)
         self.step.clip_by_value(optimizer, clip_val)
 
@@ -123,6 +139,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
+        """Save one sharded module, any optimizers and the rest of `state`, all or nothing. Every rank must call it."""
         if storage_options is not None or filter is not None:
             raise ValueError("lit_cp's checkpoints take neither storage_options nor a filter. Leave them out.")
         self.rank_sync.before_use("fabric.save()")
@@ -139,6 +156,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> Any:
+        """Fill `state` in place from a checkpoint of any mesh, and return the entries that it did not ask for."""
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, strict, weights_only)
         key, module, optimizers = _parts(state)
@@ -157,7 +175,7 @@ class FabricContextParallelStrategy(ContextParallelBase, ModelParallelStrategy):
 
 
 def _parts(state: dict[str, Any]) -> tuple[str, nn.Module, dict[str, Optimizer]]:
-    """The sharded module with its key, and the optimizers."""
+    """Split a state into the sharded module's key, that module, and the optimizers by their keys."""
     sharded = {key: done for key, x in state.items() if isinstance(x, nn.Module) and (done := parallelized(x))}
     if len(sharded) != 1:
         raise ValueError(

@@ -1,4 +1,9 @@
-"""Norms, clipping and finiteness of tensors that are sharded over different meshes."""
+"""Gradient norms, clipping and the check for NaN, for tensors that are sharded over different meshes.
+
+One module may hold plain tensors, FSDP's shards, and tensor- or expert-parallel ones, which torch's functions cannot
+take together. So each rank works on its local parts, divides each part's term by the number of ranks that hold the same
+part, and one all-reduce over all ranks adds the terms up.
+"""
 
 import math
 from collections import defaultdict
@@ -19,10 +24,11 @@ from lit_cp.strategy.sync_points import RankSync
 
 
 class NonFiniteError(FloatingPointError):
-    """Raised on every rank at once."""
+    """A loss, gradient or weight is NaN or inf. It is raised on every rank at once."""
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    """The gradients that the optimizer's next step would use."""
     return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
@@ -34,8 +40,9 @@ def total_norm(tensors: Iterable[Tensor], mesh: Mesh, order: float = 2.0, losses
     alike = defaultdict(list)
     for x in tensors:
         if (local := local_part(x)).numel():
-            alike[local.device, local.dtype, _copies(x, mesh)].append(local)
-    parts = [torch.zeros((), device=mesh.device), *(0 * loss.sum().to(mesh.device) for loss in losses)]
+            alike[local.device, local.dtype, _replica_count(x, mesh)].append(local)
+    parts = [torch.zeros((), device=mesh.device)]  # for a rank that holds nothing
+    parts += [0 * loss.sum().to(mesh.device) for loss in losses]  # 0, or NaN if the loss is NaN or inf
     for (_, dtype, copies), group in alike.items():
         norms = torch.stack([*torch_compat.norms(group, order, torch.promote_types(dtype, torch.float32))])
         parts.append((norms.max() if order == math.inf else norms.pow(order).sum() / copies).to(mesh.device))
@@ -51,12 +58,13 @@ def each_norm(tensors: Sequence[Tensor], mesh: Mesh, order: float) -> list[Tenso
     for index, x in enumerate(tensors):
         if (local := local_part(x)).numel():
             norm = torch.linalg.vector_norm(local, order, dtype=torch.promote_types(x.dtype, torch.float32)).double()
-            terms[index] = norm if order == math.inf else norm**order / _copies(x, mesh)
+            terms[index] = norm if order == math.inf else norm**order / _replica_count(x, mesh)
     dist.all_reduce(terms, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM, group=mesh.world)
     return [norm.to(x.dtype) for norm, x in zip(terms if order == math.inf else terms ** (1 / order), tensors)]
 
 
-def _copies(x: Tensor, mesh: Mesh) -> int:
+def _replica_count(x: Tensor, mesh: Mesh) -> int:
+    """The number of ranks that hold the same part of `x` as this one. A plain tensor is taken to be on all."""
     if not isinstance(x, DTensor):
         return mesh.world.size()
     shards = math.prod(size for size, place in zip(x.device_mesh.shape, x.placements) if not place.is_replicate())
@@ -64,6 +72,7 @@ def _copies(x: Tensor, mesh: Mesh) -> int:
 
 
 def scale(tensors: Iterable[Tensor], factor: Tensor | float) -> None:
+    """Multiply plain tensors and DTensors by `factor`, in place."""
     alike = defaultdict(list)
     for x in map(local_part, tensors):
         alike[x.device, x.dtype].append(x)
@@ -75,45 +84,59 @@ class Step:
     """The gradients of the coming optimizer step. Clipping, the check for NaN and the log share one norm of them."""
 
     def __init__(self, mesh: Mesh, rank_sync: RankSync, is_scaled: bool = False) -> None:
-        self._mesh, self._rank_sync = mesh, rank_sync
+        self._mesh = mesh
+        self._rank_sync = rank_sync
         self._is_scaled = is_scaled  # then an overflow is usual, and the loss scaler skips the step
         self.losses: list[Tensor] = []  # of the backward passes since the last optimizer step
         self.norm = torch.tensor(math.nan)  # the latest, before clipping
         self._measured: object = None  # the parameter groups whose gradients `norm` still describes
         self.writes: list[Tensor] = []  # for each batch, whether its step wrote to a gathered weight
-        self.is_announced = False  # no user code has run since the last roll call, so the norm needs no other
+        self.is_synced = False  # no user code has run since the last rank sync, so the norm needs no other
 
     def note_backward(self, loss: Tensor | None = None) -> None:
-        self.losses += [] if loss is None else [loss.detach()]
+        """Note that the gradients are changing, so that the norm is taken anew. `loss` is checked with it."""
+        if loss is not None:
+            self.losses.append(loss.detach())
         self._measured = None
 
     def clip_by_norm(self, optimizer: Optimizer, limit: float, order: float = 2.0) -> Tensor:
+        """Scale the gradients so that their norm is at most `limit`, and return the norm from before."""
         self._measure(optimizer, order)
         scale(gradients_of(optimizer), (limit / (self.norm + 1e-6)).clamp(max=1.0))
         return self.norm
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
+        """Clamp each gradient to ±`limit`."""
         self._measure(optimizer)  # first, since clamping hides an overflow
         for gradient in gradients_of(optimizer):
             local_part(gradient).clamp_(-limit, limit)
 
     def finish(self, optimizer: Optimizer, what: str, consequence: str, may_be_mended: bool) -> None:
-        """Refuse a loss or a gradient that is not finite. A user's own loop may have mended them since clipping."""
+        """Refuse a loss or a gradient that is not finite, on every rank, and forget this step.
+
+        `what` and `consequence` word the error. With `may_be_mended`, the user's own loop may have replaced bad values
+        since clipping, so a norm that was not finite is taken again.
+        """
         is_measured = self._measured is optimizer.param_groups
         is_finite = is_measured and may_be_mended and bool(self.norm.isfinite())
         if not is_measured or (may_be_mended and not is_finite):
             self._measure(optimizer)
-        writes, self.writes, self.losses, self._measured = self.writes, [], [], None
+        writes = self.writes
+        self.writes = []
+        self.losses = []
+        self._measured = None
         if self._is_scaled or is_finite or self.norm.isfinite():
             return
-        if any(gather_objects(any(map(bool, writes)), self._mesh.world)):
+        wrote_here = any(bool(written) for written in writes)
+        if any(gather_objects(wrote_here, self._mesh.world)):
             raise ValueError(LOST_WRITE)
         raise _non_finite(what, consequence)
 
     def _measure(self, optimizer: Optimizer, order: float = 2.0) -> None:
-        if not self.is_announced:
+        """Set `norm`, by one all-reduce over all ranks. It does not wait for the device."""
+        if not self.is_synced:
             self._rank_sync.before("an optimizer step")
-        self.is_announced = False
+        self.is_synced = False
         # A write spoils the norm, so that every rank learns of it from the one value that the host reads anyway.
         alarms = [torch.where(written, math.nan, 0.0) for written in self.writes]
         self.norm = total_norm(gradients_of(optimizer), self._mesh, order, [*self.losses, *alarms])
@@ -121,6 +144,7 @@ class Step:
 
 
 def require_finite(tensors: Iterable[Tensor], mesh: Mesh, what: str, consequence: str) -> None:
+    """Raise on every rank if the tensors' norm is not finite. Every rank must call it."""
     if not total_norm(tensors, mesh).isfinite():
         raise _non_finite(what, consequence)
 

@@ -6,6 +6,10 @@ from lit_cp.parallel.options import Options
 
 
 def add_hint(error: BaseException, options: Options, where: str, timeout_seconds: float) -> None:
+    """Add a note to an error of a known kind: out of memory, a timeout, a dead rank, or a misused DTensor.
+
+    torch raises most of these as a plain RuntimeError, so they are told apart by their text.
+    """
     text = str(error).lower()
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         error.add_note(
@@ -28,7 +32,7 @@ def add_hint(error: BaseException, options: Options, where: str, timeout_seconds
 
 
 def next_memory_option(options: Options) -> str:
-    """In order of what each costs in time."""
+    """Name the next option that would save memory. They are tried in order of what each costs in time."""
     if options.tile_size is None:
         return "set tile_size='auto'"
     if options.keep is None:

@@ -19,7 +19,11 @@ from lit_cp.strategy.signals import outlast_sigterm
 
 
 class PeerDataConnector(DataConnector):
-    """Swapped in for Lightning's data connector, which replaces every sampler and always shuffles for training."""
+    """Lightning's data connector, changed to keep one device's order where it can.
+
+    Lightning's own replaces every sampler, and always shuffles for training. This one leaves the sampler alone if there
+    is one data rank, and otherwise shuffles only if the user's did.
+    """
 
     def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool:
         sampler_kwargs = self.trainer.distributed_sampler_kwargs or {}
@@ -33,7 +37,7 @@ class PeerDataConnector(DataConnector):
 
 
 class PeerPredictionLoop(PredictionLoop):
-    """Swapped in for Lightning's. Peers predict alike, so only the first hands its predictions on."""
+    """Lightning's prediction loop, changed so that of peers, which predict alike, only the first returns results."""
 
     def _on_predict_epoch_end(self) -> Any:
         if not self.trainer.strategy.is_first_peer:  # type: ignore[attr-defined]
@@ -43,17 +47,19 @@ class PeerPredictionLoop(PredictionLoop):
 
 
 def seed_workers_alike(loader: Any, mesh: Mesh) -> None:
-    """`seed_everything(workers=True)` would seed workers by global rank, and so differently on peers."""
+    """Seed a loader's workers by data rank. `seed_everything(workers=True)` goes by global rank, so peers differ."""
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", True) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=dist.get_rank(mesh.data))
 
 
 def protect_workers(loader: Any) -> None:
+    """Let a loader's workers outlive the signals after which the job must still finish a step and save."""
     if getattr(loader, "num_workers", 0) and getattr(loader.worker_init_fn, "func", None) is not outlast_sigterm:
         loader.worker_init_fn = partial(outlast_sigterm, loader.worker_init_fn)
 
 
 def warn_if_repeated(batch: Any, mesh: Mesh) -> None:
+    """Warn if all data ranks hold the same batch. Every data rank must call it."""
     seen = gather_objects(fingerprint(batch), mesh.data) if mesh.data.size() > 1 else []
     if seen and seen[0] and all(other == seen[0] for other in seen):
         rank_zero_warn(
@@ -63,11 +69,12 @@ def warn_if_repeated(batch: Any, mesh: Mesh) -> None:
 
 
 class CheckedLoader:
-    """For Fabric, which has no hook for a batch: the loader, with each batch compared between peers."""
+    """A loader whose batches are compared between peers, for Fabric, which has no hook for a batch."""
 
     def __init__(self, loader: Any, mesh: Mesh) -> None:
         self.__dict__.update(loader.__dict__)
-        self._checked, self._mesh = loader, mesh
+        self._checked = loader
+        self._mesh = mesh
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_checked"), name)

@@ -1,4 +1,4 @@
-"""Figures that a script reads off sharded tensors, or scales by the number of ranks, as one device would give them."""
+"""Make what a script logs equal one device's: gradient norms, values of sharded tensors, and throughput."""
 
 import math
 import numbers
@@ -21,24 +21,28 @@ _JOB = "_lit_cp_job"
 
 
 def note_job(module: nn.Module, mesh: Mesh, rank_sync: RankSync) -> None:
-    """`grad_norm` is given any part of the module, and nothing else."""
+    """Put the mesh on each part that has sharded parameters, where `grad_norm`, given only a module, can find it."""
     for part in module.modules():
         if any(isinstance(parameter, DTensor) for parameter in part.parameters(recurse=False)):
             vars(part)[_JOB] = mesh, rank_sync
 
 
-def grad_norm(lightnings: Callable[..., Any], module: nn.Module, norm_type: Any, group_separator: str) -> Any:
-    """Lightning's function sees each gradient as one number, its whole norm, which is that number's norm too."""
+def grad_norm(original: Callable[..., Any], module: nn.Module, norm_type: Any, group_separator: str) -> Any:
+    """Lightning's `grad_norm`, with the norms of whole gradients. Every rank must call it.
+
+    `original` still names and totals the results. It is shown each gradient as one number, its whole norm, which is
+    that number's norm too. A module that is not sharded goes straight to `original`.
+    """
     parts = module.modules() if isinstance(module, nn.Module) else ()
     job = next((vars(part)[_JOB] for part in parts if _JOB in vars(part)), None)
     if job is None or not 0 < float(norm_type) <= math.inf:
-        return lightnings(module, norm_type, group_separator)
+        return original(module, norm_type, group_separator)
     mesh, rank_sync = job
     rank_sync.before_use("grad_norm()")
     found = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
     norms = gradients.each_norm(list(found.values()), mesh, float(norm_type))
     stand_ins = [(name, SimpleNamespace(grad=norm)) for name, norm in zip(found, norms)]
-    return lightnings(SimpleNamespace(named_parameters=lambda: stand_ins), norm_type, group_separator)
+    return original(SimpleNamespace(named_parameters=lambda: stand_ins), norm_type, group_separator)
 
 
 @torch.compiler.disable
@@ -52,7 +56,10 @@ def log_whole(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """For `self.log`. A norm or a mean of a sharded tensor is only this rank's term, until it is gathered."""
+    """Call `log`, which is `self.log`, with a whole value.
+
+    A norm or a mean of a sharded tensor is only this rank's term until it is gathered, which needs every rank.
+    """
     if isinstance(value, DTensor):
         rank_sync.before_use(f"logging {name}, a value of sharded tensors")
         value = whole(value)
@@ -63,15 +70,21 @@ def log_whole(
 
 
 def count_batches_once(held: Iterable[Any], mesh: Mesh) -> None:
-    """Lightning's throughput counters take each rank for one with batches of its own. Peers together are one."""
+    """Tell Lightning's throughput counters that peers are one device, where they take each rank for one."""
     for counter in held:
         if isinstance(counter, Throughput) and counter.world_size == mesh.world.size():
             counter.world_size = mesh.data.size()
-            counter.available_flops = counter.available_flops and counter.available_flops * mesh.peers.size()
+            if counter.available_flops:
+                counter.available_flops *= mesh.peers.size()
 
 
 def held_by(holders: Sequence[object]) -> list[Any]:
-    """Their attributes, and the items of those that are plain collections."""
+    """List the attributes of `holders`, and the items of those attributes that are dicts, lists or tuples."""
     found = [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
-    lists = [x.values() if isinstance(x, dict) else x for x in found if isinstance(x, dict | list | tuple)]
-    return found + [item for items in lists for item in items]
+    items: list[Any] = []
+    for value in found:
+        if isinstance(value, dict):
+            items.extend(value.values())
+        elif isinstance(value, list | tuple):
+            items.extend(value)
+    return found + items

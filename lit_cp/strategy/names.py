@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+# Each name's ulysses_size and description.
 NAMES = {
     "lit_cp": ("auto", "Context parallelism over all devices"),
     "lit_cp_ring": (1, "Ring attention over all devices"),
@@ -15,6 +16,7 @@ NAMES = {
 
 
 def register_with_lightning() -> None:
+    """Register the names now if Lightning is loaded, and otherwise when it is, so that `import lit_cp` stays light."""
     if "lightning" in sys.modules:
         _register()
     else:
@@ -34,6 +36,7 @@ def _register() -> None:
 
 
 def _make(kind: str, **arguments: Any) -> Any:
+    """Build a strategy by its class's name, which imports it only when it is asked for."""
     return getattr(import_module("lit_cp"), kind)(**arguments)
 
 

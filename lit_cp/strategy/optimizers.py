@@ -1,4 +1,9 @@
-"""Give an optimizer one device's update, though its parameters are sharded."""
+"""Give an optimizer one device's update, though its parameters are sharded.
+
+An elementwise optimizer, such as AdamW, is exact on shards. One that needs a whole matrix, such as Adafactor or Muon,
+is run on one all-gathered parameter at a time. Any other runs on DTensors, with `.item()` and the like made to read
+whole values.
+"""
 
 import copy
 from collections import defaultdict
@@ -21,15 +26,20 @@ _READS = {Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.__int__, Tensor._
 
 
 def prepare(optimizer: Optimizer) -> None:
-    """It does nothing for plain parameters, or the second time."""
-    kinds = [{isinstance(p, DTensor) for p in group["params"]} for group in optimizer.param_groups]
-    for group, found in zip(optimizer.param_groups, kinds):
-        if len(found) > 1:  # torch's multi-tensor kernels cannot take DTensors and plain tensors in one list
+    """Turn off the optimizer's kernels that cannot take its DTensors, and gather for it if it needs whole matrices.
+
+    It does nothing for plain parameters, or the second time.
+    """
+    is_sharded = False
+    for group in optimizer.param_groups:
+        has_shards = any(isinstance(p, DTensor) for p in group["params"])
+        has_plain = any(not isinstance(p, DTensor) for p in group["params"])
+        is_sharded = is_sharded or has_shards
+        if has_shards and has_plain:  # torch's multi-tensor kernels cannot take both in one list
             group.update({name: False for name in ("foreach", "fused") if name in group})
-        elif True in found and group.get("fused") and isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad):
+        elif has_shards and group.get("fused") and isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad):
             group["fused"] = False  # only Adam's fused kernels take DTensors
     is_known = any(kind.__name__ in _NEED_WHOLE for kind in type(optimizer).__mro__)
-    is_sharded = any(True in found for found in kinds)
     if is_sharded and getattr(optimizer, "lit_cp_whole", is_known) and "_lit_cp" not in vars(optimizer):
         updates = vars(optimizer)["_lit_cp"] = _WholeUpdates()
         optimizer.register_step_pre_hook(updates.before)
@@ -37,11 +47,16 @@ def prepare(optimizer: Optimizer) -> None:
 
 
 def reading_whole_values(optimizer: Optimizer) -> AbstractContextManager[Any]:
-    """For the update of an optimizer that is not torch's own, which may take `p.norm().item()` for the whole norm."""
+    """Return a context for the update, in which `p.norm().item()` is the whole norm and not a shard's.
+
+    torch's own optimizers do not need it, and are spared its cost.
+    """
     return nullcontext() if type(optimizer).__module__.startswith("torch.optim") else _WholeReads()
 
 
 class _WholeReads(TorchFunctionMode):
+    """Gathers a DTensor before it is turned into a Python value."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(whole(args[0])) if func in _READS else func(*args, **kwargs or {})
 
@@ -56,7 +71,9 @@ class _WholeUpdates:
         self._hidden: dict[Tensor, Tensor] = {}  # gradients, so that the step itself finds nothing left to do
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure: Callable[[], Any] | None = args[1] if args[1:] else kwargs.get("closure")
+        """Do the update: at once or, if the step has a closure, when that has made the gradients."""
+        is_positional = len(args) > 1  # args[0] is the optimizer
+        closure: Callable[[], Any] | None = args[1] if is_positional else kwargs.get("closure")
         if closure is None:
             return self._update(optimizer)
 
@@ -65,9 +82,12 @@ class _WholeUpdates:
             self._update(optimizer)
             return loss
 
-        return ((args[0], then_update, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": then_update})
+        if is_positional:
+            return (args[0], then_update, *args[2:]), kwargs
+        return args, kwargs | {"closure": then_update}
 
     def after(self, *_: object) -> None:
+        """Give the parameters their gradients back."""
         while self._hidden:
             parameter, gradient = self._hidden.popitem()
             parameter.grad = gradient
@@ -83,10 +103,12 @@ class _WholeUpdates:
 
 
 def _update_one(twin: Optimizer, group: dict[str, Any], shard: Any, state: dict[str, Any]) -> None:
+    """Step `twin` on one gathered parameter, and write this rank's part of the result to `shard` and `state`."""
     parameter = nn.Parameter(whole(shard).contiguous())
     parameter.grad = whole(shard.grad).contiguous()
     gathered = {name: whole(x).to(parameter.device).contiguous() for name, x in state.items() if getattr(x, "ndim", 0)}
-    twin.param_groups, twin.state = [group | {"params": [parameter]}], defaultdict(dict, {parameter: state | gathered})
+    twin.param_groups = [group | {"params": [parameter]}]
+    twin.state = defaultdict(dict, {parameter: state | gathered})
     twin.step()
     local_part(shard).copy_(local_part(shard_like(parameter, shard)))
     for name, x in twin.state[parameter].items():

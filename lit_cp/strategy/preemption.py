@@ -1,4 +1,9 @@
-"""On a signal: agree between two optimizer steps, write one checkpoint, then requeue or exit."""
+"""Pre-emption: on SIGTERM, SLURM's warning or Ctrl-C, write one checkpoint, and then requeue or exit.
+
+A signal may reach one rank only, and in the middle of a collective. So a handler only notes it (`signals.py`). The
+ranks vote between two optimizer steps, and once more when training ends, and then all save and leave together. No
+signal is dropped: one that comes after the last vote is raised again as `fit` returns.
+"""
 
 import os
 import signal
@@ -21,9 +26,13 @@ INTERRUPT, TERMINATE, REQUEUE = 1, 2, 3  # votes, of which the highest wins: SLU
 
 
 class Launcher(lightning_compat.SubprocessScriptLauncher):
-    """The first thing to see the Trainer, even when something else has started the processes."""
+    """Lightning's launcher, changed to surround each run with the strategy's patches and signal handlers.
+
+    It is the first thing to see the Trainer, and is used even when something else has started the processes.
+    """
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        """Run `function`, which is the body of `fit`, `validate`, `test` or `predict`."""
         with ExitStack() as until_done:
             trainer.strategy.attach(trainer, until_done)
             fitting = trainer.state.fn == TrainerFn.FITTING
@@ -40,6 +49,7 @@ class Launcher(lightning_compat.SubprocessScriptLauncher):
     def _run(
         self, function: Callable[..., Any], trainer: Trainer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Start the node's other ranks, unless SLURM or torchrun has, and call `function`."""
         if self.cluster_environment.creates_processes_externally:
             return function(*args, **kwargs)
         try:
@@ -50,14 +60,19 @@ class Launcher(lightning_compat.SubprocessScriptLauncher):
 
 
 class Stopped(SystemExit):
-    """All ranks leave together, after a checkpoint."""
+    """The exit by which all ranks leave together, after a checkpoint."""
 
 
 def vote(trainer: Trainer) -> int:
+    """Return the highest vote among the signals that this rank has received, or 0."""
     return max((vote for vote, number in _signals(trainer).items() if number in signals.received), default=0)
 
 
 def save_and_leave(trainer: Trainer, decision: int) -> NoReturn:
+    """Save, requeue if the decision and the cluster allow it, and raise `Stopped`. Every rank must call it.
+
+    The exit status is 0 for a job that was requeued, and otherwise 128 plus the signal's number.
+    """
     for logger in trainer.loggers:
         logger.save()
     path = _save(trainer)
@@ -71,7 +86,7 @@ def save_and_leave(trainer: Trainer, decision: int) -> NoReturn:
 
 
 def _save(trainer: Trainer) -> str:
-    """As the callback's last.ckpt if it keeps a full one, and beside its checkpoints otherwise."""
+    """Save as the callback's last.ckpt if it keeps a full one, and otherwise as preempted.ckpt. Returns the path."""
     callback = trainer.checkpoint_callback
     if isinstance(callback, ModelCheckpoint) and callback.save_last is True and not callback.save_weights_only:
         lightning_compat.save_last(callback, trainer)
@@ -84,13 +99,14 @@ def _save(trainer: Trainer) -> str:
 
 
 def _may_requeue(environment: ClusterEnvironment | None) -> bool:
-    """Under `srun torchrun` Lightning sees only torchrun."""
+    """Whether this is a SLURM job that may requeue itself. Under `srun torchrun` Lightning sees only torchrun."""
     if isinstance(environment, SLURMEnvironment):
         return environment.auto_requeue
     return isinstance(environment, TorchElasticEnvironment) and "SLURM_JOB_ID" in os.environ
 
 
 def _requeue() -> bool:
+    """Ask SLURM to requeue this job, and return whether it agreed."""
     job = os.environ["SLURM_JOB_ID"]
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -103,6 +119,7 @@ def _requeue() -> bool:
 
 
 def _signals(trainer: Trainer) -> dict[int, int]:
+    """The signal's number for each vote."""
     return {INTERRUPT: signal.SIGINT, TERMINATE: signal.SIGTERM, REQUEUE: _warning_signal(trainer)}
 
 

@@ -7,7 +7,7 @@ records a Position here, and a resumed run starts that epoch afresh and moves fo
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -17,12 +17,18 @@ from lit_cp.compat import lightning_compat
 from lit_cp.distributed.rank_sync import gather_objects
 from lit_cp.parallel import rng
 
+if TYPE_CHECKING:
+    from lit_cp.strategy.trainer import ContextParallelStrategy
+
 Owed = Literal["nothing", "validation", "end of batch", "end of epoch"]  # what Lightning had still to do
 
 
 @dataclass(frozen=True)
 class Position:
-    """One rank's place in training, at an optimizer step."""
+    """One rank's place in training, at an optimizer step.
+
+    Checkpoints store it as a dict, so its fields' names and the values of `owed` are part of their format.
+    """
 
     epoch: int
     batches: int  # done in this epoch
@@ -38,7 +44,7 @@ class Position:
 
 
 class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
-    """Swapped in for Lightning's training epoch loop."""
+    """Lightning's training epoch loop, changed to keep a Position, to resume from one, and to stop on a signal."""
 
     batch_progress: Any
     resume_at: Position | None = None
@@ -50,11 +56,14 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
     _loaders_before_fetch: list[Any] | None = None
 
     @property
-    def strategy(self) -> Any:
-        return self.trainer.strategy
+    def strategy(self) -> "ContextParallelStrategy":
+        """The Trainer's strategy, which swapped this loop in."""
+        return cast("ContextParallelStrategy", self.trainer.strategy)
 
     def on_run_start(self, data_fetcher: Any) -> None:
-        resume_at, self.resume_at = self.resume_at, None
+        """Open the epoch's data, and move to the resumed position or note the random states that repeat the epoch."""
+        resume_at = self.resume_at
+        self.resume_at = None
         self._epoch = self.trainer.current_epoch
         if resume_at is not None and resume_at.epoch_random is not None:
             super().on_run_start(data_fetcher)
@@ -66,6 +75,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         self._loaders_before_fetch = None
 
     def advance(self, data_fetcher: Any) -> None:
+        """Run one batch, after the ranks have synced and, between optimizer steps, noted their position."""
         decision = self.strategy.between_batches()
         self._owed = "nothing"
         if not self.strategy.gradients_pending:
@@ -77,19 +87,21 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         super().advance(data_fetcher)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
+        """Run what follows a batch, including any validation that is due."""
         self._owed = "end of batch"
         super().on_advance_end(data_fetcher)
         self._owed = "nothing"
 
     def note_final_position(self) -> None:
-        """For a checkpoint that is saved after `fit`, when the loaders have forgotten where they were."""
+        """Note the position for a checkpoint that is saved after `fit`, when the loaders have forgotten it."""
         if self._last_step is not None and not self.strategy.gradients_pending:
             self._last_step = self._position()
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning's own handling of signals is off; see `between_batches`."""
+        """Do nothing: the vote in the strategy's `between_batches` replaces Lightning's handling of SIGTERM."""
 
     def on_save_checkpoint(self) -> dict[str, Any]:
+        """Add every rank's position, and the latest metrics, to the loop's state. Every rank must call it."""
         state = super().on_save_checkpoint()
         if self._last_step is not None:
             mid_step = (
@@ -108,8 +120,8 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
             raise self._nothing_to_train(f"the data has changed ({'; '.join(self.changed_data)})")
         fit_loop = self.trainer.fit_loop
         for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
-            _set(tracker, position.epoch)
-        _set(self.batch_progress.total, position.total_batches)
+            _set_counts(tracker, position.epoch)
+        _set_counts(self.batch_progress.total, position.total_batches)
         self.batch_progress.reset_on_run()
         self._batches_that_stepped = position.logger_step
         lightning_compat.forget_restart(self.trainer)
@@ -117,7 +129,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         self.trainer.callback_metrics.update(state["metrics"])  # plateau schedulers and checkpoints monitor them
 
     def resume_between_epochs(self) -> None:
-        """Runs before the next epoch's hooks, which may draw random numbers."""
+        """Resume from a position between two epochs, before the next one's hooks, which may draw random numbers."""
         position = self.resume_at
         if position is None or position.epoch_random is not None:
             return
@@ -131,6 +143,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         self._set_random_state(position.random)
 
     def _move_to(self, position: Position, fetcher: Any) -> None:
+        """Resume from a position inside an epoch, and run what Lightning still owed for its last batch."""
         assert position.epoch_random is not None
         self._epoch_random = position.epoch_random
         if any(getattr(loader, "persistent_workers", False) for loader in self._loaders()):
@@ -147,7 +160,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
             rank_zero_warn(f"Training goes on with the next epoch, since {shorter}.")
         self._loaders_before_fetch = position.loaders
         self._set_random_state(position.random)
-        _set(self.batch_progress.current, position.batches)
+        _set_counts(self.batch_progress.current, position.batches)
         self.batch_progress.is_last_batch = position.is_last_batch
         self._last_step = position
         if position.owed != "nothing":
@@ -155,7 +168,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
             self.on_advance_end(fetcher)
 
     def _read_up_to(self, position: Position, fetcher: Any) -> bool:
-        """False if the data has become too short for the epoch to go on from there."""
+        """Bring the loaders to the position. Returns False if the data has become too short to go on from there."""
         assert position.epoch_random is not None
         ends_sooner = position.batches >= self.trainer.num_training_batches and not position.is_last_batch
         if ends_sooner or position.batches > self.trainer.num_training_batches:
@@ -172,8 +185,11 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         return position.is_last_batch or not fetcher.done
 
     def _has_steps_left(self, position: Position) -> bool:
-        next_epoch = position.epoch + (position.is_last_batch and position.epoch_random is not None)
-        max_steps, max_epochs = self.trainer.max_steps, self.trainer.max_epochs or -1
+        """Whether `max_steps` and `max_epochs` leave anything to train after this position."""
+        ends_its_epoch = position.is_last_batch and position.epoch_random is not None
+        next_epoch = position.epoch + 1 if ends_its_epoch else position.epoch
+        max_steps = self.trainer.max_steps  # -1 is no limit
+        max_epochs = self.trainer.max_epochs or -1
         return not (0 <= max_steps <= self.global_step or 0 <= max_epochs <= next_epoch)
 
     def _nothing_to_train(self, reason: str) -> ValueError:
@@ -183,6 +199,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         )
 
     def _position(self) -> Position:
+        """This rank's position now."""
         fetcher: Any = lightning_compat.training_fetcher(self.trainer)
         reads_ahead = fetcher is not None and fetcher.length is None  # Lightning does, to see an unsized loader end
         return Position(
@@ -200,7 +217,10 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         )
 
     def _after_epoch(self, position: Position) -> Position:
-        """Lightning also ends an epoch that max_steps cut short. That one is resumed from inside."""
+        """Move a position to the start of the next epoch, if its own has ended.
+
+        Lightning also ends an epoch that max_steps cut short. That one is resumed from inside.
+        """
         epochs: Any = self.trainer.fit_loop.epoch_progress.total
         if self.trainer.current_epoch == position.epoch or not position.is_last_batch:
             return position
@@ -208,14 +228,18 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         return replace(position, epoch=position.epoch + 1, batches=0, epoch_random=None, owed=owed)
 
     def _my_position(self, saved: list[Position]) -> Position:
+        """Choose this rank's position from those of the ranks that saved, which may have had another mesh."""
         mesh = self.strategy.mesh
-        rank, size, old_size = dist.get_rank(mesh.data), mesh.data.size(), saved[0].data_size
+        rank = dist.get_rank(mesh.data)
+        size = mesh.data.size()
+        old_size = saved[0].data_size
         if size == old_size:
             same_ranks = len(saved) == mesh.world.size()
             return saved[dist.get_rank()] if same_ranks else next(p for p in saved if p.data_rank == rank)
         position = next(p for p in saved if p.data_rank == rank % old_size)
         window = self.trainer.accumulate_grad_batches
-        batches = position.batches * old_size // size // window * window
+        batches = position.batches * old_size // size  # as many samples as were seen
+        batches = batches // window * window  # rounded down to an optimizer step
         rank_zero_warn(
             f"The checkpoint has data-parallel size {old_size} and this run has {size}, so a step now sees another "
             f"number of samples and the run is not the same one. Weights, optimizer and schedule carry over, and the "
@@ -228,6 +252,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         return lightning_compat.training_loaders(self.trainer)
 
     def _loader_states(self) -> list[Any] | None:
+        """Each training loader's `state_dict`, or None unless they all have one."""
         stateful = all(hasattr(loader, "load_state_dict") for loader in self._loaders())
         return [loader.state_dict() for loader in self._loaders()] if stateful else None
 
@@ -237,6 +262,7 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
         iter(fetcher)
 
     def random_state(self, loaders: list[Any] | None = None) -> dict[str, Any]:
+        """Collect the states of Python's, NumPy's and torch's generators, and of those that the loaders own."""
         generators = _generators(self._loaders() if loaders is None else loaders)
         states = lightning_compat.collect_rng_states(include_cuda=False)
         if "numpy" in states:  # torch.load's default refuses an array
@@ -255,12 +281,17 @@ class ResumableEpochLoop(lightning_compat.TrainingEpochLoop):
 
 
 def _generators(loaders: list[Any]) -> list[torch.Generator]:
-    """Those that loaders and their samplers keep for themselves."""
-    samplers = [getattr(h, "sampler", None) for x in loaders for h in (x, getattr(x, "batch_sampler", None))]
+    """Find the generators that loaders and their samplers keep for themselves."""
+    samplers = []
+    for loader in loaders:
+        samplers.append(getattr(loader, "sampler", None))
+        samplers.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    # Lightning's DistributedSamplerWrapper keeps the user's sampler here.
     wrapped = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
     found = [getattr(holder, "generator", None) for holder in (*loaders, *samplers, *wrapped)]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _set(tracker: Any, count: int) -> None:
+def _set_counts(tracker: Any, count: int) -> None:
+    """Set all of a Lightning progress tracker's counters, as they are when nothing is under way."""
     tracker.ready = tracker.started = tracker.processed = tracker.completed = count

@@ -18,7 +18,10 @@ _INCIDENTAL = {
 
 
 def describe_run(trainer: Trainer) -> dict[str, Any]:
-    """Taken once the optimizers are made, before a checkpoint or a callback has changed anything."""
+    """Collect the settings that decide a run's results, as JSON values.
+
+    Call it once the optimizers are made, before a checkpoint or a callback has changed anything.
+    """
     settings: dict[str, Any] = {"seed_everything": os.environ.get("PL_GLOBAL_SEED")}
     for name in ("precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches"):
         settings[f"trainer.{name}"] = getattr(trainer, name)
@@ -33,13 +36,14 @@ def describe_run(trainer: Trainer) -> dict[str, Any]:
 
 
 def changed_run(checkpoint: Mapping[str, Any], settings: dict[str, Any], module: nn.Module) -> list[str]:
+    """Describe each setting of the run, or of its models, that differs from the checkpoint's."""
     ours = checkpoint.get("lit_cp", {})
     before = _model_settings(ours.get("models", {})) | ours.get("settings", {})
     return _differences(before, _model_settings(describe_models(module)) | settings)
 
 
 def changed_data(checkpoint: Mapping[str, Any], trainer: Trainer) -> list[str]:
-    """By the "fingerprint" in the datamodule's state, if it keeps one."""
+    """Describe how the data differs from the checkpoint's, by the "fingerprint" in the datamodule's state, if any."""
     data = trainer.datamodule  # type: ignore[attr-defined]
     saved = checkpoint.get(type(data).__qualname__)
     if not isinstance(saved, dict) or not isinstance(saved.get("fingerprint"), dict):
@@ -52,6 +56,7 @@ def changed_data(checkpoint: Mapping[str, Any], trainer: Trainer) -> list[str]:
 
 
 def _model_settings(models: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Turn the result of `describe_models` into one flat dict, under names that a user would recognise."""
     settings: dict[str, Any] = {}
     for name, facts in models.items():
         name = name.removesuffix(".base_model.model") or "model"  # peft's wrappers
@@ -65,6 +70,7 @@ def _model_settings(models: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _flatten(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each entry of a config, and of the configs inside it, a dotted name."""
     flat: dict[str, Any] = {}
     for name in config.keys() - _INCIDENTAL:
         is_config = isinstance(config[name], dict) and "model_type" in config[name]
@@ -73,6 +79,6 @@ def _flatten(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A name that only one side has comes from another version of a library, not from the user."""
+    """Describe the values that differ. A name that only one side has comes from another version of a library."""
     changed = [name for name in sorted(before.keys() & now.keys()) if before[name] != now[name]]
     return [f"{name} was {before[name]!s:.200} and is now {now[name]!s:.200}" for name in changed]

@@ -1,4 +1,9 @@
-"""Loss scaling for `16-mixed`, with gradients in shards: all ranks skip a step, or none."""
+"""Loss scaling for `16-mixed`, with gradients in shards: all ranks skip a step, or none.
+
+A GradScaler looks for overflow in the gradients that it is shown, and a rank holds only shards. So the gradients are
+unscaled here, and the scaler is shown a stand-in optimizer whose one gradient is their norm over all ranks. The user's
+scaler still decides whether to step, and how the scale changes.
+"""
 
 from types import SimpleNamespace
 from typing import Any
@@ -24,10 +29,11 @@ class ShardedScaler:
         return getattr(vars(self).get("_scaler"), name)
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """A second call before `update` does nothing."""
+        """Unscale the optimizer's gradients. Every rank must call it; a second call before `update` does nothing."""
         if id(optimizer.param_groups) in self._stand_ins:
             return
-        found, one = gradients.gradients_of(optimizer), torch.ones((), device=self._mesh.device)
+        found = gradients.gradients_of(optimizer)
+        one = torch.ones((), device=self._mesh.device)  # the stand-in's only parameter
         gradients.scale(found, 1 / self._scaler.scale(one))
         one.grad = gradients.total_norm(found, self._mesh)
         if self._scaler.get_scale() < _LEAST_SCALE:
@@ -36,18 +42,20 @@ class ShardedScaler:
         self._scaler.unscale_(stand_in)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Step the optimizer, unless a gradient has overflowed on any rank."""
         self.unscale_(optimizer)
         stand_in = self._stand_ins[id(optimizer.param_groups)]
         stand_in.step = optimizer.step
         return self._scaler.step(stand_in, *args, **kwargs)
 
     def update(self, new_scale: Any = None) -> None:
+        """Adjust the scale for the next step."""
         self._scaler.update(new_scale)
         self._stand_ins.clear()
 
 
 def install(precision: Any, mesh: Mesh) -> ShardedScaler | None:
-    """None unless this precision plugin scales the loss."""
+    """Wrap a precision plugin's scaler, and return the wrapper. None if the plugin does not scale the loss."""
     if getattr(precision, "scaler", None) is None or not precision.scaler.is_enabled():
         return None
     precision.scaler = ShardedScaler(precision.scaler, mesh)

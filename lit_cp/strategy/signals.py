@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-received: set[int] = set()
+received: set[int] = set()  # a global, since a signal's handler belongs to the whole process
 _ECHO = 1.0  # seconds within which a second SIGINT is the first again, passed on by a launcher
 
 
 def listen_under_slurm() -> None:
-    """From now on USR1, which would end the process, is noted for the next `fit`."""
+    """In a SLURM job, note USR1 from now on for the next `fit`, where it would otherwise end the process."""
     unclaimed = (signal.SIG_DFL, signal.SIG_IGN)  # a launcher may ignore it, so that it outlives the warning
     if "SLURM_JOB_ID" in os.environ and _on_main_thread() and signal.getsignal(signal.SIGUSR1) in unclaimed:
         _listen(signal.SIGUSR1)
@@ -41,6 +41,7 @@ class _GivingWay:
 
 @contextmanager
 def listening(numbers: Iterable[int]) -> Iterator[None]:
+    """Note these signals in `received` while the block runs, and then restore their handlers and forget them."""
     previous = {number: _listen(number) for number in set(numbers)} if _on_main_thread() else {}
     try:
         yield
@@ -52,11 +53,15 @@ def listening(numbers: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def listening_for_ctrl_c(speak: bool) -> Iterator[None]:
-    """The first is noted, and a second interrupts as usual. A process that ignores it, or handles it, is left alone."""
+    """Note a first Ctrl-C while the block runs, and let a second interrupt as usual.
+
+    With `speak`, the first is acknowledged on stderr. A process that ignores SIGINT, or handles it, is left alone.
+    """
     if not _on_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    listener, first = os.getpid(), 0.0
+    listener = os.getpid()
+    first = 0.0  # when the first came
 
     def note(number: int, frame: object) -> None:
         nonlocal first
@@ -80,7 +85,7 @@ def listening_for_ctrl_c(speak: bool) -> Iterator[None]:
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """Leave by SystemExit, so that what is under way is cleaned up."""
+    """Turn SIGTERM into SystemExit while the block runs, so that what is under way is cleaned up."""
     if not _on_main_thread():
         yield
         return
@@ -92,7 +97,10 @@ def exiting_on_sigterm() -> Iterator[None]:
 
 
 def outlast_sigterm(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    """For a DataLoader's workers. SIGTERM and Ctrl-C reach them too, and their death would stop the job unsaved."""
+    """Make a DataLoader's worker ignore Ctrl-C, and any SIGTERM but its parent's; then call `worker_init_fn`.
+
+    Those signals reach the workers too, and their death would stop the job unsaved.
+    """
 
     def obey_the_parent_alone() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
@@ -109,6 +117,7 @@ def outlast_sigterm(worker_init_fn: Callable[[int], None] | None, worker: int) -
 
 
 def _listen(number: int) -> Any:
+    """Install a handler that notes the signal, and return the handler from before."""
     listener = os.getpid()
 
     def note(number: int, frame: object) -> None:
@@ -123,4 +132,5 @@ def _listen(number: int) -> Any:
 
 
 def _on_main_thread() -> bool:
+    """Whether this thread may set signal handlers."""
     return threading.current_thread() is threading.main_thread()

@@ -11,16 +11,19 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lit_cp.distributed.rank_sync import RanksDisagreeError
+from lit_cp.distributed.rank_sync import RanksDisagreeError, portable_error
 
 ALL_RANKS = "needs every rank, and so cannot be under `if trainer.is_global_zero`, `@rank_zero_only` or the like"
 ADVICE = "Do it on every rank, and let only the first print or write the result."
-_ERROR = "error"
+_ERROR = "error"  # the key of a pickled error in the group's store
 _FAREWELL = timedelta(seconds=5)  # how long a rank that has failed waits for the others to hear of it
 
 
 class Startup:
-    """A context manager that all ranks enter together. After `end`, or on one rank, it does nothing."""
+    """The meetings of one run's set-up, as a context manager that all ranks enter together.
+
+    An error that leaves the `with` block is passed to the other ranks. After `end`, or on one rank, it does nothing.
+    """
 
     def __init__(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -33,12 +36,15 @@ class Startup:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._group is not None and isinstance(error, Exception):
             with suppress(RuntimeError):  # the others are gone, or busy; the store tells them when they come
-                self._group.get_group_store().set(_ERROR, _portable(error))  # type: ignore[arg-type]
+                self._group.get_group_store().set(_ERROR, _pickled_for_others(error))  # type: ignore[arg-type]
                 _vote(self._group, [True, False], _FAREWELL)
         self._close()
 
     def meet(self, to_use_the_model: bool = False) -> None:
-        """Wait for all ranks, and raise the error of any that has failed. All come `to_use_the_model`, or none."""
+        """Wait for all ranks, and raise the error of any that has failed.
+
+        A rank that is about to use the sharded model says so. Either all ranks do, or none: anything else is an error.
+        """
         if self._group is None:
             return
         store = self._group.get_group_store()
@@ -58,6 +64,7 @@ class Startup:
         raise error
 
     def end(self) -> None:
+        """Meet for the last time. From then on a failed rank is noticed by the collective that it misses."""
         self.meet()
         self._close()
 
@@ -68,16 +75,14 @@ class Startup:
 
 
 def _vote(group: dist.ProcessGroup, answers: list[bool], timeout: timedelta) -> list[int]:
+    """Count, for each of `answers`, the ranks that say True."""
     counts, options = torch.tensor(answers, dtype=torch.long, device="cpu"), dist.AllreduceOptions()
     options.timeout = timeout
     group.allreduce([counts], options).wait()
     return counts.tolist()
 
 
-def _portable(error: Exception) -> bytes:
-    try:
-        copy = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
+def _pickled_for_others(error: Exception) -> bytes:
+    copy = portable_error(error)
     copy.add_note(f"lit_cp: this happened on rank {dist.get_rank()}, in set-up.")
     return pickle.dumps(copy)

@@ -1,11 +1,16 @@
-"""Notice a rank that uses the sharded model alone, as under `if trainer.is_global_zero`.
+"""The rank syncs of a training loop, which turn a rank that uses the sharded model alone into an error.
 
-Its collectives would wait for ranks that are waiting for it in other ones. So ranks answer a roll call before they use
-the model, and wherever a collective follows the user's code: two that have parted then meet in the same small message.
+The problem. Under `if trainer.is_global_zero: model.generate(...)`, rank 0 waits in FSDP's all-gather while the others
+wait for it in some other collective, and the job hangs with no word of why.
 
-Each roll call holds the host up, so there are few, and they carry whatever else ranks must tell each other: a batch's
-checksum, a vote or a count. Two ranks meet only if they call the roll in the same group. Inside a step that is the
-peers, since other data ranks may skip what peers do together. Between training steps it is all ranks.
+The idea. Before a use of the model, and wherever a collective follows the user's code, ranks exchange one small host
+message that names what each is about to do: a rank sync. All such messages have one size, so ranks that have parted
+still meet in one, see different names, and raise together.
+
+What must stay true. Two ranks meet only if they sync in the same group, so all must choose the group by the same state.
+Inside a step it is the peers (the tensor and context ranks that hold one batch), since other data ranks may skip what
+peers do together. Between training steps it is all ranks. Each sync holds the host up, so there are few, and they carry
+whatever else ranks must tell each other: a batch's checksum, a vote or a count.
 """
 
 from datetime import timedelta
@@ -22,7 +27,11 @@ T = TypeVar("T")
 
 
 class RankSync:
-    """It is called among peers, since a test for the first rank splits those, or else among all ranks."""
+    """Chooses the group for each rank sync, and sends it.
+
+    The Trainer's strategy sets `in_step` and `between_steps`, at the same places on every rank. Until set-up ends, a
+    sync is preceded by a meeting of `startup`, which is where a rank that has failed would be waiting.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -31,43 +40,51 @@ class RankSync:
 
     def reset(self) -> None:
         """Forget where an earlier run stopped."""
-        self.in_step = True  # whether data ranks are known to run the same number of batches
-        self.between_steps = False  # whether all ranks have met since the last step, and no other has begun
+        # Whether data ranks are known to run the same number of batches. An evaluation's may differ.
+        self.in_step = True
+        # Whether all ranks have synced since the last step, and the next step has not begun.
+        self.between_steps = False
         self._batch: Fingerprint = {}  # not compared yet
 
     def __deepcopy__(self, memo: dict[int, object]) -> "RankSync":
+        """Return this same object: a copy of the module must sync with the same state as the module."""
         return self
 
     def note_batch(self, batch: Any) -> None:
-        """Have peers compare this batch at the next roll call that all ranks in step answer."""
+        """Have peers compare this batch in the next rank sync of the widest group, which saves a message."""
         if self._mesh.peers.size() > 1:
             self._batch |= fingerprint(batch)
 
     def before(self, operation: str) -> None:
-        """Ahead of an operation that all ranks come to together."""
+        """Sync ahead of an operation that all ranks come to together."""
         self.among_peers(operation, None)
 
     def among_peers(self, operation: str, value: T) -> list[T]:
-        """`before`, which also returns each peer's `value`."""
+        """Sync as `before` does, and return each peer's `value`."""
         if self.in_step:
             self.startup.meet()
-        return self.of_peers(self._call(self._group(), {"the operation": operation}, ADVICE, value))
+        return self.of_peers(self._sync(self._group(), {"the operation": operation}, ADVICE, value))
 
     def among_all(self, facts: Facts, advice: str, value: T, after_user_code: bool = True) -> list[T]:
-        """Compare `facts` between all ranks that are in step, and return each one's `value`.
+        """Compare `facts` between all ranks, and return each one's `value`.
 
-        `after_user_code` says that a rank may have gone its own way since the last roll call. It would be waiting for
-        its peers in their group, so they look there first.
+        While data ranks are out of step, only the peers take part.
+
+        `after_user_code` says that a rank may have gone its own way since the last sync. It would be waiting for its
+        peers in their group, so they sync there first.
         """
         widest = self._widest_group()
         if after_user_code and self._group() is not widest:
             self.before("going on with training")
         elif self.in_step:
             self.startup.meet()
-        return self._call(widest, facts, advice, value)
+        return self._sync(widest, facts, advice, value)
 
     def before_use(self, use: str, by_peers: bool = False) -> None:
-        """Ahead of a collective that the user's code asks for. If it is `by_peers`, other data ranks may skip it."""
+        """Sync ahead of a collective that the user's code asks for, such as a call of the model.
+
+        `use` names it in the error. If it is `by_peers`, other data ranks may skip it.
+        """
         self._use(use, by_peers, {}, None)
 
     def before_pass(self, use: str | None, inputs: Fingerprint, value: T) -> list[T]:
@@ -80,6 +97,7 @@ class RankSync:
         return self.of_peers(self._use(use, False, inputs, value))
 
     def _use(self, use: str, by_peers: bool, inputs: Fingerprint, value: T) -> list[T]:
+        """Sync for a use of the model, and print the likely cause if the other ranks are slow to come."""
         group = self._mesh.peers if by_peers else self._group()
         if self.in_step and not by_peers:
             self.startup.meet(to_use_the_model=True)
@@ -87,12 +105,12 @@ class RankSync:
         # The others may be in a collective of the user's own, or only slow. Neither can be told from here.
         waited = f"rank {dist.get_rank()} has waited {PATIENCE.total_seconds():g} s for the others at {operation}"
         try:
-            return self._call(group, {"the operation": operation}, ADVICE, value, inputs, f"lit_cp: {waited}. {ADVICE}")
+            return self._sync(group, {"the operation": operation}, ADVICE, value, inputs, f"lit_cp: {waited}. {ADVICE}")
         except RuntimeError as error:
             error.add_note(f"lit_cp: the other ranks have ended, or never came. {ADVICE}")
             raise
 
-    def _call(
+    def _sync(
         self,
         group: dist.ProcessGroup,
         facts: Facts,
@@ -101,19 +119,22 @@ class RankSync:
         inputs: Fingerprint | None = None,
         if_late: str | None = None,
     ) -> list[T]:
+        """Send one message in `group`, and return each of its ranks' `value`. If they differ, all raise."""
         batch = inputs or {}
         if group is self._widest_group():  # so that no rank goes on, to wait for peers that have stopped
             batch, self._batch = self._batch | batch, {}
         return agree_with_batches(group, self._mesh.peers.size(), facts, advice, batch, value, if_late)
 
     def of_peers(self, values: list[T]) -> list[T]:
-        """From the values of the peers or of all ranks, among which the peers are consecutive."""
+        """Pick the peers' values from those of a sync in either group. Peers are consecutive ranks."""
         size = self._mesh.peers.size()
         first = 0 if len(values) == size else dist.get_rank() // size * size
         return values[first : first + size]
 
     def _group(self) -> dist.ProcessGroup:
+        """The group in which the other ranks will next sync, wherever the user's code has taken this one."""
         return self._widest_group() if self.between_steps or self._mesh.peers.size() == 1 else self._mesh.peers
 
     def _widest_group(self) -> dist.ProcessGroup:
+        """All ranks, or only the peers if there is one data rank or the data ranks are out of step."""
         return self._mesh.world if self.in_step and self._mesh.data.size() > 1 else self._mesh.peers

@@ -35,13 +35,15 @@ class TimedSaves:
         self.are_asked = True  # the outcome of the latest vote
 
     def vote(self) -> bool:
-        """At the start of each batch: whether, by this rank's clock, a save may be due when it ends."""
+        """Say, at the start of each batch, whether by this rank's clock a save may be due when it ends."""
         now = time.monotonic()
-        horizon, self._last_batch_began = 2 * (now - self._last_batch_began), now
+        horizon = 2 * (now - self._last_batch_began)  # twice the last batch's time
+        self._last_batch_began = now
         return any((lightning_compat.seconds_until_due(callback) or 0) <= horizon for callback in self._callbacks)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Make the callbacks' `on_train_batch_end` depend on `are_asked` while the block runs."""
         for callback in self._callbacks:
             setattr(callback, _HOOK, partial(self._if_asked, getattr(callback, _HOOK)))
         try:
@@ -51,6 +53,6 @@ class TimedSaves:
                 delattr(callback, _HOOK)
 
     def _if_asked(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """A callback has only one trigger, so with an interval this hook does nothing else."""
+        """Call the hook only if a save may be due. With an interval, the hook does nothing else."""
         if self.are_asked:
             hook(*args, **kwargs)

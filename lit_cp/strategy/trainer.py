@@ -1,4 +1,15 @@
-"""The strategy for Lightning's Trainer."""
+"""The strategy for Lightning's Trainer.
+
+Lightning calls it in this order. The launcher calls `attach`, which patches the Trainer. `setup_environment` joins the
+ranks, the user's `setup` and `configure_model` run, and `setup` shards the module and makes the optimizers. Each
+training batch then passes through `between_batches`, `batch_to_device`, `training_step` and `backward`, and a step's
+last batch through `optimizer_step` and `before_update` too.
+
+The user's hooks run between all of these, and may use the model on one rank alone. So each collective that follows the
+user's code is preceded by a rank sync (see `sync_points.py`). A steady step has four: before the batch is read, before
+the step, before the model's forward pass and before backward. With several data ranks a fifth follows backward. What
+decides whether a rank syncs, and in which group, must be the same on every rank.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -52,10 +63,10 @@ _MODULE_HOOKS = (*_CALLBACK_HOOKS, "backward", "optimizer_step", "configure_grad
 class _Report(NamedTuple):
     """What a rank tells the others before each training batch."""
 
-    vote: int  # for a stop
-    random_checksum: bytes
-    save_may_be_due: bool
-    has_gradient_hooks: bool
+    vote: int  # 0 to go on, or a reason to stop; the highest wins
+    random_checksum: bytes  # of torch's RNG state, which peers must share
+    save_may_be_due: bool  # by this rank's clock; see `timed_saves.py`
+    has_gradient_hooks: bool  # if any rank has, all must sync before the gradients' norm
 
 
 class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelParallelStrategy):  # type: ignore[misc]
@@ -68,6 +79,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     @property
     def startup(self) -> Startup:
+        """The meetings that pass one rank's error in set-up to the others."""
         return self.rank_sync.startup
 
     # Set-up
@@ -86,6 +98,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self._connector = patches.patch_trainer(trainer, self)
 
     def setup_environment(self) -> None:
+        """Join the ranks and build the mesh, before the user's `setup` and `configure_model` hooks run."""
         self._meet(self.lightning_module)
         self.rank_sync.reset()
         self.rank_sync.startup = Startup(self.timeout)
@@ -98,6 +111,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self._until_done.callback(self._copy_finder.remove_tags)
 
     def setup(self, trainer: Trainer) -> None:
+        """Shard the module and the callbacks' copies of it and, for a fit, make the optimizers."""
         self.startup.meet()
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
@@ -110,7 +124,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
                 "weight_loss_by_tokens needs automatic optimization. Leave it off, and scale the loss yourself."
             )
         held = logged_values.held_by(trainer.callbacks)  # type: ignore[attr-defined]
-        copied = self._copy_finder.find(held)
+        copied = self._copy_finder.find(held)  # first, since it compares values that sharding changes
         self.sharded = self._parallelize(self.model, trainer.precision)
         agree(self.mesh.world, {"the operation": "set-up", "callbacks' copies": len(copied)}, _SAME_COPIES)
         for each in copied:
@@ -126,8 +140,11 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         rank_zero_info(f"lit_cp {self.describe(trainer.precision)}")
         self._scaler = scaler.install(self.precision_plugin, self.mesh)
         self.step = gradients.Step(self.mesh, self.rank_sync, is_scaled=self._scaler is not None)
-        self._tokens, self._token_unit, self._first_batch = 0, 1.0, fitting
-        self._all_tokens, self._has_gradient_hooks = 0, True
+        self._tokens = 0  # in this data rank's loss masks, since the last optimizer step
+        self._all_tokens = 0  # the same, summed over the data ranks
+        self._token_unit = 1.0  # what a loss's token count is divided by, to keep fp16 gradients in range
+        self._first_batch = fitting
+        self._has_gradient_hooks = True  # until the ranks have compared, before the first batch
         if fitting:
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
@@ -139,24 +156,28 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         patches.patch_module_and_callbacks(trainer, self, self._until_done)
 
     def teardown(self) -> None:
+        """Free any gathered weights, so that the module holds only shards when the run returns."""
         if hasattr(self, "sharded"):
             self.sharded.fsdp_root.reshard()
         super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Leave the module fit for another run, and add to the error what the user can do about it."""
         if hasattr(self, "sharded"):
             self._uneven.__exit__(type(exception), exception, None)
             self.sharded.fsdp_root.abandon_step()
             self.rank_sync.reset()
-        where = f"on rank {self.global_rank}, in {self._whereabouts()}"
+        where = f"on rank {self.global_rank}, in {self._place()}"
         add_hint(exception, self.options, where, self.timeout.total_seconds())
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """All-reduce a logged value. A sum counts each sample once, not once for each peer."""
         return self._reduce(tensor, group, reduce_op)
 
     # Data
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        """Seed a loader's workers alike on peers, and let them survive the signals that lead to a save."""
         loaders.seed_workers_alike(dataloader, self.mesh)
         loaders.protect_workers(dataloader)
         if self.trainer.state.fn == TrainerFn.FITTING and not lightning_compat.training_loaders(self.trainer):
@@ -164,6 +185,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         return dataloader
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """Move a batch to the device, after taking the checksums that peers compare before the step."""
         if self.trainer.training:
             self.startup.end()  # every rank has its first batch
         elif self.rank_sync.in_step:
@@ -178,20 +200,26 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     @property
     def gradients_pending(self) -> bool:
+        """Whether a backward pass has run since the last optimizer step, as during gradient accumulation."""
         return bool(self.step.losses)
 
     def on_train_start(self) -> None:
+        """Restore the loaders and random streams of a checkpoint that was saved between two epochs."""
         self._loop.resume_between_epochs()
 
     def between_batches(self) -> int:
-        """Settle, in one message, all that must be settled before a batch is read. Returns what to `act_on`."""
-        facts = {"the operation": "starting a training batch", "the place": self._whereabouts(with_batch=True)}
-        vote = 0 if self.gradients_pending else preemption.vote(self.trainer)
+        """Settle, in one rank sync, all that must be settled before a batch is read. Returns what to `act_on`.
+
+        It precedes the read, so that a checkpoint saved now holds the loader's position before that batch.
+        """
+        facts = {"the operation": "starting a training batch", "the place": self._place(with_batch=True)}
+        vote = 0 if self.gradients_pending else preemption.vote(self.trainer)  # a checkpoint holds no gradients
         if self._background is not None and self._background.error is not None:
             vote = _SAVE_FAILED
         mine = _Report(vote, self._random_checksum(), self.timed_saves.vote(), self._finds_gradient_hooks())
         reports = self.rank_sync.among_all(facts, _SAME_STEPS, mine)
-        self.rank_sync.between_steps, self.step.is_announced = True, False
+        self.rank_sync.between_steps = True
+        self.step.is_synced = False
         # Dropout over shards of unequal length moves the peers' streams apart, and the loader may draw from them.
         self._even_out_random_stream([report.random_checksum for report in self.rank_sync.of_peers(reports)])
         self.timed_saves.are_asked = any(report.save_may_be_due for report in reports)
@@ -199,7 +227,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         return max(report.vote for report in reports)
 
     def act_on(self, decision: int) -> None:
-        """Stop, if any rank has voted to."""
+        """Stop, if any rank has voted to: raise a background save's error, or save and exit after a signal."""
         if decision == _SAVE_FAILED:
             self.wait_for_checkpoints()  # which raises
         elif decision:
@@ -217,6 +245,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         )
 
     def on_train_end(self) -> None:
+        """Check that all ranks have finished, wait for background saves, and answer a signal that is still pending."""
         self.startup.end()
         self._loop.note_final_position()
         self.rank_sync.among_all({"the operation": "the end of training"}, _SAME_STEPS, None)
@@ -227,22 +256,25 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.act_on(max(votes))
 
     def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.rank_sync.among_all(
-            {"the operation": "starting a step"}, _SAME_STEPS, None
-        )  # which compares the batch too
+        """Run a training, validation, test or prediction step, with the FSDP root's parameters gathered."""
+        # This sync also compares the batch that `batch_to_device` noted.
+        self.rank_sync.among_all({"the operation": "starting a step"}, _SAME_STEPS, None)
         self.rank_sync.between_steps = False
         return self.sharded.fsdp_root.step(step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._take_token_count()
+        """Run the module's `training_step`, and note whether it wrote to a gathered weight, which would be lost."""
+        self._take_token_count()  # drops those of any pass outside a training step
         fsdp_root = self.sharded.fsdp_root
         output = self._run_step(fsdp_root.without_writes, super().training_step, *args, **kwargs)
+        # Reading the answer now would wait for the device, so it goes with the gradients' norm, if that will be read.
         reads_norm = self.model.automatic_optimization and self._scaler is None
         if reads_norm and (written := fsdp_root.take_written()) is not None:
             self.step.writes.append(written)
         return dict(output.eager) if isinstance(output, ShardedOutput) else output  # Lightning takes its "loss"
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """Run backward, with the loss weighted by its tokens if `weight_loss_by_tokens` is on."""
         self.rank_sync.before("backward")
         if self.weight_loss_by_tokens:  # the step's total is not known yet; optimizer_step divides by it
             tokens = self._take_token_count()
@@ -255,7 +287,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         self.sharded.fsdp_root.before_backward(closure_loss)
         closure_loss = super().backward(closure_loss, optimizer, *args, **kwargs)
         self._all_tokens = self._after_backward()
-        self.step.is_announced = not self._has_gradient_hooks
+        # Without such hooks none of the user's code runs before the gradients' norm, which then needs no sync.
+        self.step.is_synced = not self._has_gradient_hooks
         return closure_loss
 
     def _after_backward(self) -> int:
@@ -266,12 +299,15 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         facts = {"the operation": "the end of backward", "the parameters without a gradient": unused}
         counts = self.rank_sync.among_all(facts, _SAME_USE, self._tokens, after_user_code=self._has_gradient_hooks)
         self.rank_sync.between_steps = self.model.automatic_optimization  # otherwise this is inside the step
-        return sum(counts[:: self.mesh.peers.size()])
+        return sum(counts[:: self.mesh.peers.size()])  # peers count the same tokens, so take one from each group
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """Take an optimizer step, and rescale the gradients once its closure has run forward and backward."""
+
         def weighted_closure() -> Any:
             self._updating.close()  # an optimizer may call this again
-            loss, found = closure(), gradients.gradients_of(optimizer)
+            loss = closure()
+            found = gradients.gradients_of(optimizer)
             if self.weight_loss_by_tokens and found:
                 gradients.scale(found, self._token_weight())
             self._tokens = self._all_tokens = 0
@@ -286,19 +322,24 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         return result
 
     def before_update(self, model: LightningModule, optimizer: Optimizer) -> None:
+        """Refuse a non-finite loss or gradient. It runs after the hooks and clipping, just before the update."""
         what = f"The loss or a gradient at step {self.trainer.global_step}"
         consequence = "training stops before it reaches the weights"
         self.step.finish(optimizer, what, consequence, may_be_mended=not model.automatic_optimization)
         self._updating.enter_context(optimizers.reading_whole_values(optimizer))
 
     def _take_token_count(self) -> int:
+        """Return the tokens in the loss mask that the models have seen since the last call."""
         tokens = sum(head.trained_tokens for head in self.sharded.heads)
         for head in self.sharded.heads:
             head.trained_tokens = 0
         return tokens
 
     def _token_weight(self) -> float:
-        """Undoes Lightning's mean over accumulation and FSDP's over data ranks, and divides by all the tokens."""
+        """The factor that turns the step's gradients into a mean over all its tokens in the loss mask.
+
+        It undoes Lightning's mean over accumulation and FSDP's over data ranks, and divides by the tokens.
+        """
         if not any(head.saw_labels for head in self.sharded.heads):
             raise ValueError("weight_loss_by_tokens needs the loss from model(..., labels=...).loss. Leave it off.")
         means = self.trainer.accumulate_grad_batches * self.mesh.data.size()
@@ -313,11 +354,16 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         return self._run_step(super().test_step, *args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `predict_step`, and gather any sharded model output in what it returns."""
         predictions = self._run_step(super().predict_step, *args, **kwargs)
         return apply_to_collection(predictions, ShardedOutput, ShardedOutput.gathered, allow_frozen=True)
 
     def on_validation_start(self) -> None:
-        """FSDP gathers weights with the other data ranks at each batch, which would hang if their counts differ."""
+        """Compare the data ranks' numbers of batches, and let them run out of step if those differ or are unknown.
+
+        FSDP all-gathers weights with the other data ranks at each batch, which would hang once one of them has
+        finished.
+        """
         self.rank_sync.before("starting to evaluate")
         if not self.trainer.sanity_checking:
             self.startup.end()
@@ -332,7 +378,10 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     @contextmanager
     def _out_of_step(self) -> Iterator[None]:
-        """Only for the batches: the hooks before and after them may swap weights, or save them."""
+        """Keep all weights gathered, and sync only among peers, so that no batch needs another data rank.
+
+        It spans only the batches: the hooks before and after them may swap weights, or save them.
+        """
         self.rank_sync.before("starting to evaluate")
         with self.sharded.fsdp_root.holding_everything():
             self.rank_sync.in_step = self.rank_sync.between_steps = False
@@ -346,7 +395,8 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
     def _loop(self) -> ResumableEpochLoop:
         return self.trainer.fit_loop.epoch_loop  # type: ignore[return-value]
 
-    def _whereabouts(self, with_batch: bool = False) -> str:
+    def _place(self, with_batch: bool = False) -> str:
+        """Where the run is, in words, for an error or for ranks to compare."""
         stage = self.trainer.state.stage.value if self.trainer.state.stage else "set-up"
         place = f"{stage} at epoch {self.trainer.current_epoch}, step {self.trainer.global_step}"
         return f"{place}, batch {self._loop.batch_progress.current.ready}" if with_batch else place

@@ -28,6 +28,8 @@ _SHARE = "Choose a folder or a URL that all nodes share, as default_root_dir or 
 
 
 class TrainerCheckpoints:
+    """Lightning's checkpoint hooks, on top of `lit_cp.checkpoint`. It is mixed into `ContextParallelStrategy`."""
+
     # From the strategy that this is mixed into.
     trainer: Trainer
     sharded: Parallelized
@@ -51,7 +53,7 @@ class TrainerCheckpoints:
     _background: Background | None = None  # during a fit with AsyncCheckpointIO
 
     def _prepare_checkpoints(self, trainer: Trainer) -> None:
-        """As a fit starts."""
+        """As a fit starts, lock and check the checkpoints' folders, and start any background writer."""
         callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
         for callback in callbacks:
             if callback.dirpath and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -72,29 +74,39 @@ class TrainerCheckpoints:
                 self._until_done.callback(vars(callback).pop, "file_exists")
 
     def _reserve_for_saves(self) -> None:
-        """For the weights, and for the moments that each optimizer's settings lead one to expect."""
+        """Reserve host memory for the weights, and for the moments that the optimizers are likely to keep."""
         if self._background is None or not (self.reserves_for_saves and self._save_distributed_checkpoint):
             return
         like = list(self.model.state_dict().values())
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            moments = 2 if "betas" in group else int(bool(group.get("momentum")))
-            like += [parameter.detach() for parameter in group["params"] if parameter.requires_grad] * moments
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                trained = [parameter.detach() for parameter in group["params"] if parameter.requires_grad]
+                if "betas" in group:  # Adam's two moments
+                    like += trained + trained
+                elif group.get("momentum"):
+                    like += trained
         self._background.reserve([x for x in like if isinstance(x, Tensor)])
 
     def _will_exist(self, exists: Callable[..., bool], filepath: PathOrUrl, trainer: Trainer) -> bool:
-        """ModelCheckpoint numbers a name that is taken."""
-        coming = ({} if self._background is None else self._background.will_exist).get(
-            Location.of(self.broadcast(filepath))
-        )
+        """Whether a file will exist once the background writer is done, so that ModelCheckpoint can avoid its name."""
+        pending = {} if self._background is None else self._background.will_exist
+        coming = pending.get(Location.of(self.broadcast(filepath)))
         return exists(filepath, trainer) if coming is None else coming
 
     def wait_for_checkpoints(self) -> None:
-        """Until those that are being saved in the background are on disk. All ranks call it."""
+        """Block until all checkpoints that are being saved in the background are on disk.
+
+        Call it on every rank before you read a checkpoint during `fit`. It raises the error of a save that has failed,
+        and returns at once if saves do not run in the background.
+        """
         if self._background is not None:
             self._background.wait()
 
     def end_background(self, error: BaseException | None = None) -> None:
-        """Later saves block. One that was begun before an `error` is finished, since it holds good weights."""
+        """Finish the background saves, and make later saves block.
+
+        One that was begun before an `error` is finished too, since it holds good weights, unless the error is Ctrl-C.
+        """
         background, self._background = self._background, None
         if background is None:
             return
@@ -114,7 +126,10 @@ class TrainerCheckpoints:
             self._held += (lock,)
 
     def _claim_folder(self, callback: ModelCheckpoint, path: PathOrUrl) -> None:
-        """Jobs that give their checkpoints names of their own, as a sweep does, may share a folder."""
+        """Lock a callback's folder, and check that every rank sees it.
+
+        Jobs that give their checkpoints names of their own, as a sweep does, may share a folder.
+        """
         self.hold(path, None if callback.save_last else callback.filename)
         if self.world_size > 1 and (fault := folder.why_not_shared(Location.of(path), self.mesh.world)):
             if self._save_distributed_checkpoint and (callback.save_last or callback.save_top_k):
@@ -122,6 +137,7 @@ class TrainerCheckpoints:
             rank_zero_warn(f"{fault}, so this job could not resume from there. {_SHARE}")
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Return the weights for a checkpoint: shards, or for one file whole tensors on rank 0. All ranks call it."""
         self.rank_sync.before_use("save_checkpoint()")
         self.sharded.fsdp_root.reshard()
         if self._save_distributed_checkpoint:
@@ -129,9 +145,11 @@ class TrainerCheckpoints:
         return super().lightning_module_state_dict()  # type: ignore[misc]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Return an optimizer's state for a checkpoint, sharded or whole as the weights are."""
         return state.optimizer_state(self.model, optimizer, self._save_distributed_checkpoint)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathOrUrl, storage_options: Any = None) -> None:
+        """Write Lightning's checkpoint at rank 0's path, unless a trained weight is not finite. All ranks call it."""
         if storage_options is not None:
             raise ValueError("Checkpoints take no storage_options. Give a URL's options in fsspec's own configuration.")
         sharded = self._save_distributed_checkpoint
@@ -144,6 +162,10 @@ class TrainerCheckpoints:
         state.save(path, self.model, self.mesh, weights, optimizers, checkpoint, sharded, self._settings, write)
 
     def load_checkpoint(self, checkpoint_path: PathOrUrl, weights_only: bool | None = None) -> dict[str, Any]:
+        """Load the weights and, in a fit, the optimizers in place, and return the rest for Lightning to restore.
+
+        Settings that differ from the checkpoint's are named in a warning, or in the error if it does not fit.
+        """
         self.wait_for_checkpoints()
         fitting = self.trainer.state.fn == TrainerFn.FITTING
         optimizers = {f"optimizer_{index}": optimizer for index, optimizer in enumerate(self.optimizers) if fitting}
@@ -165,6 +187,7 @@ class TrainerCheckpoints:
         return rest | {"state_dict": self.model.state_dict()}  # for hooks, which expect to find it
 
     def _changes_since(self, saved: dict[str, Any]) -> list[str]:
+        """Describe how this run differs from the one that saved, and tell the loop if its data does."""
         with failing_together(self.mesh.world, "comparing a checkpoint's settings"):
             data = run_settings.changed_data(saved, self.trainer) if self.is_global_zero else []
             changes = run_settings.changed_run(saved, self._settings or {}, self.model) + data
@@ -172,6 +195,7 @@ class TrainerCheckpoints:
         return changes
 
     def remove_checkpoint(self, filepath: PathOrUrl) -> None:
+        """Remove a checkpoint, after any background saves that were asked for before."""
         if self._background is not None:
             self._background.remove(Location.of(filepath))
         elif self.is_global_zero:

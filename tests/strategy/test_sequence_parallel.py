@@ -1,4 +1,4 @@
-"""Tensor ranks share the tokens between regions, send no more for it, and still train as one process does."""
+"""Sequence parallelism sends no more than plain tensor parallelism, and still trains as one process does."""
 
 from functools import partial
 from unittest import mock
@@ -132,9 +132,9 @@ def dropout_seeds(heads, strategy):
     return {call.args[3] for call in softmax.call_args_list if call.args[2]}
 
 
-@pytest.mark.parametrize("shares", [True, False])
-def test_attention_dropout_differs_between_ranks_only_where_their_heads_do(shares):
-    first, second = ranks.run(2, dropout_seeds, 4, {"sequence_parallel": shares})
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_attention_dropout_differs_between_ranks_only_where_their_heads_do(sequence_parallel):
+    first, second = ranks.run(2, dropout_seeds, 4, {"sequence_parallel": sequence_parallel})
     assert len(first) == len(second) == 2 and not first & second
-    first, second = ranks.run(2, dropout_seeds, 3, {"sequence_parallel": shares})
+    first, second = ranks.run(2, dropout_seeds, 3, {"sequence_parallel": sequence_parallel})
     assert len(first) == 2 and first == second
