@@ -6,6 +6,7 @@ of the calls and over a gloo group of its own. So an older checkpoint is removed
 
 import queue
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from lit_cp.checkpoint import writing
@@ -63,7 +63,9 @@ class Background:
         except Exception as error:  # too little memory, or an object that a blocking save will fail on too
             fault = error
         if agree(self._mesh.world, {"the operation": "copying a checkpoint"}, "All ranks must save.", bool(fault)):
-            rank_zero_warn(f"Training waits for this checkpoint: a rank could not copy it ({fault or 'not rank 0'}).")
+            if dist.get_rank() == 0:
+                cause = fault or "not rank 0"
+                warnings.warn(f"Training waits for this checkpoint: a rank could not copy it ({cause}).", stacklevel=2)
             self.wait()
             self._snapshots.clear()
             writing.write(path, self._mesh.world, shards, rest, resumable)
