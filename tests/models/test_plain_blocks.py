@@ -102,6 +102,44 @@ def test_a_model_may_write_to_the_output_of_an_unsharded_block():
     assert_same_weights(found, one_process(make, samples(4)))
 
 
+class CallsParts(Siblings):
+    def through(self, x):
+        x = x + self.block1.mlp(x).mul_(0.5)
+        return self.block2.forward(self.block1(x))
+
+
+def call_a_block_and_fit():
+    """The first call of all is of a block, outside any step."""
+    module, seen = Language(CallsParts), []
+
+    def call_block():
+        with torch.no_grad():
+            seen.append(module.model.block2(torch.ones(1, 4, WIDTH).cumsum(2).cumsum(1).sin()))
+
+    module.on_train_start = call_block
+    trainer({"activation_checkpointing": True}).fit(module, DataLoader(samples(4), 2))
+    return weights(module), seen[0]
+
+
+@pytest.mark.slow
+def test_siblings_and_their_parts_may_be_called_directly():
+    found, outputs = zip(*ranks.run(2, call_a_block_and_fit))
+    assert_same_weights(found, one_process(partial(Language, CallsParts), samples(4)))
+    expected = Language(CallsParts).model.block2(torch.ones(1, 4, WIDTH).cumsum(2).cumsum(1).sin())
+    torch.testing.assert_close(outputs, (expected, expected))
+
+
+class TensorParallelSiblings(Siblings):
+    tp_plan = {"block1.mlp.0": "colwise", "block1.mlp.2": "rowwise"}
+
+
+@pytest.mark.slow
+def test_siblings_with_tensor_parallelism():
+    make = partial(Language, TensorParallelSiblings)
+    found = ranks.run(4, fit, make, samples(4), {"tensor_parallel_size": 2})
+    assert_same_weights(found, one_process(make, samples(4)))
+
+
 def blocks_of(model):
     names = {part: name for name, part in model.named_modules()}
     return [[names[block.module] for block in stack] for stack in describe(model).stacks]

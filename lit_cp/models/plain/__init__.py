@@ -19,7 +19,8 @@ A call of a block then goes through the folder like this:
    and `dropout` keep the user's hooks and random draws right.
 5. The result stays sharded for the next block, and `shard` all-gathers it after the last block of the stack.
 
-`calls` numbers the tensors among a call's arguments, and `messages` has the warnings.
+`calls` numbers a call's tensors, and `messages` has the warnings. `direct_calls` gathers a block's
+weights for code that bypasses its `forward`.
 """
 
 from lit_cp.models.plain import attention as attention  # importing it registers its rules, and those of `rules`

@@ -20,11 +20,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from lit_cp.compat import torch_compat
 from lit_cp.context.layout import Layout
 from lit_cp.models.plain import messages
 from lit_cp.models.plain.calls import map_output, map_tensors, numbering
+from lit_cp.models.plain.direct_calls import DirectCalls
 from lit_cp.models.plain.dropout import DropoutStreams
 from lit_cp.models.plain.inputs import InputSharder, StackState, count_saved_tensor_hooks, sharded_placements
 from lit_cp.models.plain.placement import LayoutShard, Placement, Placements
@@ -45,7 +47,7 @@ from lit_cp.parallel.fsdp_root import FsdpRoot
 from lit_cp.parallel.layers import Setting, run_layers
 from lit_cp.parallel.mesh import Mesh
 from lit_cp.parallel.model_spec import ModelSpec
-from lit_cp.parallel.modules import wrap_forward
+from lit_cp.parallel.modules import is_stack, wrap_forward
 
 _PLACEMENTS_KEYWORD = "lit_cp_placements"  # under which `_CallPlacements` goes from the outer wrapper to the inner
 
@@ -68,7 +70,7 @@ def shard_plain(
     """
     if mesh.degrees.context == 1:
         run_layers(spec, setting)
-        _protect_fsdp_hooks(spec)
+        _prepare_for_fsdp(spec, fsdp_root)
         return
     plan = read_plan(spec.model)
     stacks = [StackState(blocks) for blocks in plan.stacks]
@@ -89,7 +91,7 @@ def shard_plain(
     run_layers(spec, setting)
     for block, stack in stack_of.items():
         wrap_forward(block, _OuterWrapper(block, stack, inner_forwards[block], sharder))
-    _protect_fsdp_hooks(spec)
+    _prepare_for_fsdp(spec, fsdp_root)
     for caller in _callers(spec.model, stack_of):
         wrap_forward(caller, _gather_result)
     if not models:
@@ -222,10 +224,15 @@ def _no_view(x: Tensor) -> Tensor:
     return x.clone() if torch_compat.is_view(x) else x
 
 
-def _protect_fsdp_hooks(spec: ModelSpec) -> None:
-    """Have blocks return no views when they run unsharded, too."""
-    for block in spec.blocks:
-        wrap_forward(block.module, partial(_without_views, block.module))
+def _prepare_for_fsdp(spec: ModelSpec, fsdp_root: FsdpRoot) -> None:
+    """Have blocks return no views when they run unsharded too, and let those outside lists be called directly."""
+    in_lists = {part for module in spec.model.modules() if is_stack(module) for part in module.modules()}
+    for block in (block.module for block in spec.blocks):
+        without_views = partial(_without_views, block)
+        wrap_forward(block, without_views)
+        is_users_unit = any(isinstance(part, FSDPModule) for part in block.modules())
+        if block not in in_lists and not is_users_unit:
+            DirectCalls(block, fsdp_root, without_views)
 
 
 def _without_views(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
