@@ -21,6 +21,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from lit_cp.compat.torch_compat import hook_tables, tree_leaves
 from lit_cp.distributed.rank_sync import brief
+from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.loss.cross_entropy import FusedLoss
 from lit_cp.models.hf.aux_loss import takes_local_logits
 from lit_cp.models.hf.backbone import HEAD_CALL, HeadCall, ShardedBackbone
@@ -251,6 +252,7 @@ class ShardedHead:
                 fused(tile, targets[:1].repeat(len(tile)), summed=True)
             found = difference(plain, fast, Call(linear, (hidden,), {}))
         except (RuntimeError, TypeError) as error:
+            raise_if_out_of_memory(error)
             return f"it fails ({brief(error)})"
         return found and f"it differs from the model's own: {found}"
 

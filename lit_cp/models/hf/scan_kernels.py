@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lit_cp.compat.transformers_compat import reference_of
 from lit_cp.distributed.rank_sync import brief
 from lit_cp.kernels import rows
+from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.kernels.scans import InPieces, Scan
 from lit_cp.parallel.dry_run import Call, difference
 from lit_cp.plan.schedule import Rows
@@ -126,5 +127,6 @@ def _kernel_fault(family: Delta | Mamba2, like: Sequence[Tensor], initial: Tenso
         with torch.enable_grad():
             found = difference(plain, fast, Call(nn.Identity(), tensors, {}))
     except Exception as error:
+        raise_if_out_of_memory(error)
         return f"is missing or fails ({brief(error)})"
     return found and f"is missing or differs from that code ({found})"
