@@ -3,7 +3,6 @@
 import copy
 import csv
 import json
-from dataclasses import replace
 from functools import partial
 
 import lightning as L
@@ -269,7 +268,7 @@ def bf16_with_a_named_kernel():
     module = Module(lambda: tiny(num_hidden_layers=1).bfloat16())
     run = make_trainer({"kernel": "cpu"})
     run.fit(module, DataLoader(samples(1, 13)))
-    run.strategy.options = replace(run.strategy.options, kernel="cudnn")  # which takes no fp32
+    run.strategy.group.kernel = "cudnn"  # which takes no fp32
     return run.strategy.describe("32-true")
 
 
