@@ -66,7 +66,7 @@ def main(arguments: list[str]) -> None:
         sys.exit(f"Nothing fits, by estimate. Add devices, {more}.")
     _print_table(found, given)
     if estimator.has_vision_encoder:
-        print("\nThe vision tower's weights are counted. Its activations depend on the images, and are not.")
+        print("\nThe vision encoder's weights are counted. Its activations depend on the images, and are not.")
     _print_config(found[0], given, chosen)
 
 

@@ -68,7 +68,7 @@ class Estimate:
 
 
 class _Weights(NamedTuple):
-    """Of one rank, before FSDP. Each pair is for the experts that are dealt out, and for the rest."""
+    """Of one rank, before FSDP. Each pair is for the experts under expert parallelism, and for the rest."""
 
     parameters: tuple[float, float]
     trained: tuple[float, float]
@@ -139,17 +139,21 @@ class Estimator:
         stored = 2 if self.precision == "bf16-true" else 4
         gathered = 2 if options.gather_bf16 else stored
         root, buffers = gathered_bytes(spec.model, spec.blocks, gathered, stored, experts)
-        dealt = {p for part in spec.routed for p in part.parameters() if experts > 1}
+        of_experts = {p for part in spec.routed for p in part.parameters() if experts > 1}
 
         def sizes(parameters: set[nn.Parameter]) -> tuple[float, float]:
-            return sum(map(torch.numel, parameters & dealt)) / experts, sum(map(torch.numel, parameters - dealt))
+            return sum(map(torch.numel, parameters & of_experts)) / experts, sum(
+                map(torch.numel, parameters - of_experts)
+            )
 
         parameters = set(spec.model.parameters())
         trained = {p for p in parameters if p.requires_grad}
 
         def pinned_bytes(parameter: nn.Parameter) -> int:
             """FSDP pins each shard by itself, with torch's allocator, which rounds up to a power of two."""
-            size = stored * math.ceil(parameter.numel() / (experts * shards[0] if parameter in dealt else shards[1]))
+            size = stored * math.ceil(
+                parameter.numel() / (experts * shards[0] if parameter in of_experts else shards[1])
+            )
             return 1 << (size - 1).bit_length()
 
         pinned = sum(map(pinned_bytes, [*parameters, *trained])) if options.cpu_offload else 0
@@ -261,7 +265,7 @@ class Estimator:
         held, spec = self._weights(options), self._slice(options.tensor_parallel_size)
         room = USABLE * self.hardware.memory - held.working - held.state * (not options.cpu_offload)
         share = options.tensor_parallel_size if options.sequence_parallel else 1
-        layers = [block for stack in spec.stacks for block in stack]  # a vision tower's see no text
+        layers = [block for stack in spec.stacks for block in stack]  # a vision encoder's see no text
         values = self.hidden_size / share * (1 if options.activation_offload else len(layers))
         if not options.recomputes:
             values = sum(block.width for block in layers) / share / 2

@@ -41,7 +41,7 @@ class FineTuned(LightningModule):
         optimizer_args: its arguments, but for lr and weight_decay.
         schedule: one of transformers', such as cosine, or a scheduler class, such as StepLR. It moves at every step.
         schedule_args: its arguments.
-        freeze_tower: do not train a vision-language model's vision tower, or any adapter in it.
+        freeze_tower: do not train a vision-language model's vision encoder, or any adapter in it.
         with_tower: build the whole model, where text alone would train only its text part, as Qwen3.5's.
     """
 

@@ -171,13 +171,14 @@ def has_vision_encoder(model: nn.Module) -> bool:
 
 
 def freeze_vision_encoders(model: nn.Module) -> None:
-    """A projector that stands between a tower and the text decoder is no part of the tower."""
-    if not (towers := [part for inner in hf_models(model).values() for part in vision_encoders_in(inner)]):
-        raise ValueError("model.freeze_tower is set, but the model has no vision tower. Leave it out.")
-    for part in towers:
-        part.requires_grad_(False)
+    """Freeze the model's vision encoders. A projector between one and the text decoder goes on training."""
+    encoders = [part for inner in hf_models(model).values() for part in vision_encoders_in(inner)]
+    if not encoders:
+        raise ValueError("model.freeze_tower is set, but the model has no vision encoder. Leave it out.")
+    for encoder in encoders:
+        encoder.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError("With model.freeze_tower nothing is left to train: model.lora adapts only the tower.")
+        raise ValueError("With model.freeze_tower nothing is left to train: model.lora adapts only the encoder.")
 
 
 def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:

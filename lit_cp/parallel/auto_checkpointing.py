@@ -43,13 +43,15 @@ class Cost(NamedTuple):
 LADDER = (Keep.ALL, Keep.ATTENTION, Keep.INPUT, Keep.ON_HOST)  # each level holds less, and is slower, than the last
 
 
-def plan(costs: Sequence[Cost], free_bytes: float, can_offload: bool) -> list[Keep]:
+def plan(costs: Sequence[Cost], free_bytes: float, can_offload: bool, is_tiled: bool = False) -> list[Keep]:
     """Choose what each layer keeps: move the layers down `LADDER`, a level at a time, until they fit.
 
     The first layers move first: backward reaches them last, when the others' memory is free. If nothing fits, all end
     on the last level that is allowed.
     """
-    free_bytes -= 2 * max(cost.all for cost in costs)  # for the layer in backward, and its gradients
+    # The layer in backward needs what it saved, and as much for gradients. A tiled layer saves so little that
+    # attention's fp32 totals and messages are as much again.
+    free_bytes -= (3 if is_tiled else 2) * max(cost.all for cost in costs)
     allowed_levels = len(LADDER) if can_offload else len(LADDER) - 1
     levels = [0] * len(costs)
     total = sum(cost.all for cost in costs)
@@ -161,7 +163,7 @@ class AutoCheckpointing:
         costs = [self._cost(block) or own_cost for block in self._stack[self._first :]]
         done = self._plan[: index - self._first]
         spent = sum(cost[LADDER.index(keep)] for cost, keep in zip(costs, done))
-        self._plan = done + plan(costs[len(done) :], self._free_bytes - spent, self._can_offload)
+        self._plan = done + plan(costs[len(done) :], self._free_bytes - spent, self._can_offload, self._needs_tiles)
 
     def _cost(self, block: Block) -> Cost | None:
         """The measured cost of this kind of layer, scaled up if this pass is larger. None if it is not measured yet."""

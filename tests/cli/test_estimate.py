@@ -64,7 +64,7 @@ def test_a_frozen_tower_counts_its_weights_and_a_trained_one_its_optimizer_state
     ("config", "settings", "words"),
     [
         (transformers.T5Config(), "", "is not a causal language model"),
-        (transformers.LlamaConfig(**TEXT), "freeze_tower: true", "has no vision tower"),
+        (transformers.LlamaConfig(**TEXT), "freeze_tower: true", "has no vision encoder"),
         (transformers.LlamaConfig(**TEXT), "freeze_tower: 3", "must be a bool"),
         (transformers.LlamaConfig(**TEXT), "overrides: {hidden_size: wide}", "Cannot build"),
         (transformers.LlamaConfig(**TEXT), "overrides: {num_key_value_heads: 0}", "Cannot build"),
