@@ -44,16 +44,17 @@ def attention_of(config: PreTrainedConfig) -> str | None:
 
 
 def set_attention(config: PreTrainedConfig, implementation: str) -> None:
-    """On this config alone, and without asking whether the model's class supports it."""
+    """Set the attention implementation on this config alone, without asking whether the model's class supports it."""
     config._attn_implementation_internal = implementation
 
 
 def set_experts(config: PreTrainedConfig, implementation: str) -> None:
-    """On this config alone."""
+    """Set the experts' implementation on this config alone, and not on its sub-configs."""
     config._experts_implementation_internal = implementation
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:
+    """Whether the model's attention can be replaced through transformers' `AttentionInterface`."""
     return model._can_set_attn_implementation()
 
 
@@ -107,6 +108,7 @@ def read_pickled_weights(path: str) -> dict[str, Tensor]:
 
 
 def initialise_module(owner: PreTrainedModel, module: nn.Module) -> None:
+    """Draw one module's weights by the rule of the model that owns it."""
     owner._init_weights(module)
 
 
@@ -140,6 +142,7 @@ class Conversion:
 
     @property
     def dequantises(self) -> bool:
+        """Whether the conversion turns quantised weights into floating-point ones."""
         return self.converter is not None and any("Dequantize" in type(op).__name__ for op in self.converter.operations)
 
     @property
@@ -223,4 +226,5 @@ def has_lora_variant(module: nn.Module) -> bool:
 
 
 def start_lora_variant(layer: "LoraLayer", adapter: str, config: "PeftConfig") -> None:
+    """Initialise what a LoRA variant adds to the layer, such as DoRA's magnitudes."""
     layer.lora_variant[adapter].init(layer, adapter_name=adapter, config=config)

@@ -19,7 +19,7 @@ def checked_mask(
     bidirectional: Iterable[Sequence[int]] | Tensor,
     window: int | None,
 ) -> tuple[tuple[int, ...], Mask]:
-    """The documents' bounds, and the mask."""
+    """Validate a layout's arguments, and return the documents' bounds and the mask."""
     require_tokens("chunk", chunk)
     require_tokens("window", window)
     bounds = _document_bounds(seq_len, cu_seqlens)

@@ -26,7 +26,7 @@ def attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """Attention of this rank's queries over the whole sequence. Every rank of the group must call it.
+    """Compute attention of this rank's queries over the whole sequence. Every rank of the group must call it.
 
     Args:
         q: `[batch, tokens, heads, head_dim]`, for the tokens that `layout.shard` gives this rank.
@@ -96,6 +96,7 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> tuple[Ten
 
 
 def _shape_problem(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> str | None:
+    """Say what is wrong with the shapes, or return None."""
     if not q.ndim == k.ndim == v.ndim == 4:
         return "Each must be [batch, tokens, heads, head_dim]."
     if not q.shape[1] == k.shape[1] == v.shape[1] == layout.local_tokens:

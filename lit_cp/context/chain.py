@@ -1,4 +1,9 @@
-"""Pass the state of a linear recurrence along each document's runs."""
+"""Pass the state of a linear recurrence along each document's runs.
+
+Waiting for the rank before would make the ranks run one after another. Instead each run is summarised, in parallel,
+by its transition and by the state that it leaves from zeros. One all-to-all gives each rank some heads of all the
+summaries, it applies them in sequence order, and a second returns the state that enters each run.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,7 +40,7 @@ class _Links(NamedTuple):
 def chain_states(
     states: Tensor, transitions: Tensor, layout: Layout, apply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 ) -> Tensor:
-    """The state that enters each of `layout.cut_runs`, in fp32 or wider. Every rank of the group must call it.
+    """Return the state that enters each of `layout.cut_runs`, in fp32 or wider. Every rank of the group must call it.
 
     A run turns the state `s` that enters it into `apply(transition, s) + state`, and a document starts from zeros.
     Where a rank has no cut run, its empty arguments must still come from its inputs, and its empty result must still

@@ -1,4 +1,4 @@
-"""The ranks that share a sequence."""
+"""The context-parallel group: the ranks over which a sequence is sharded, their options and their communicators."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -84,15 +84,16 @@ class ContextParallelGroup:
 
     @property
     def ring_size(self) -> int:
+        """The number of Ulysses groups in the ring."""
         return self.size // self.ulysses_size
 
     @property
     def ulysses_sizes(self) -> list[int]:
-        """Those that a layout may get."""
+        """The Ulysses sizes that a layout may get."""
         return self.expected.ulysses_sizes(self.size) if self.is_auto else [self.ulysses_size]
 
     def expect(self, layers: Iterable[Layer], ranks_per_node: int) -> None:
-        """Share out tokens to suit this attention. Any other is as exact."""
+        """Tune load balancing and an "auto" Ulysses size for these layers. Any other attention stays exact."""
         self.expected = Expected(tuple(layers), ranks_per_node)
         self.ulysses_size = self.expected.cheapest(self.size, self.ulysses_sizes)
 
@@ -145,7 +146,7 @@ class ContextParallelGroup:
             agree(self.process_group, facts, SAME_CALLS)
 
     def posts(self, ulysses_size: int) -> tuple[Post, Post]:
-        """For the ring and for Ulysses. All ranks must make the first call with each size together.
+        """Return the ring's and Ulysses' transports. All ranks must make the first call with each size together.
 
         Each has a communicator of its own, so that neither queues behind the other or behind FSDP. Ulysses' spans no
         more than its widest group, since NCCL gives each peer fewer channels in a large one.

@@ -1,4 +1,9 @@
-"""Operations that need rows of their own document from other ranks: a few before each run, or all of them."""
+"""Operations that need rows of their own document from other ranks: a few before each run, or all of them.
+
+This is a halo exchange. A causal convolution needs the last few rows before each run, which load balancing may have
+put on any ranks, so they come in one differentiable all-to-all. Its backward is a collective too: every rank's output
+must depend on what it fetched, even where that is nothing.
+"""
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -16,7 +21,7 @@ from lit_cp.plan.schedule import Rows
 
 @torch.compiler.disable
 def halo(fn: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, reach: int) -> Tensor:
-    """`fn` of each whole document, for this rank's tokens. Every rank of the group must call it.
+    """Apply `fn` as if to each whole document, and return this rank's tokens. Every rank of the group must call it.
 
     Args:
         fn: maps `[batch, tokens, ...]` to as many tokens, each of which depends only on itself and on the `reach`
@@ -96,7 +101,7 @@ def _plan_fetch(layout: Layout, wanted: Sequence[Sequence[range]]) -> FetchPlan 
 
 
 def fetch(x: Tensor, layout: Layout, plan: FetchPlan | None) -> Sequence[Tensor]:
-    """The ranges that this rank wants.
+    """Exchange rows of `x` as `plan` says, and return a tensor for each range that this rank wants.
 
     A last tensor has no tokens. Using it keeps a rank that wants nothing in backward's exchange.
     """

@@ -1,4 +1,12 @@
-"""Ulysses: trade tokens for heads around the ring, a stage of heads at a time so that the trade overlaps attention."""
+"""Ulysses: trade tokens for heads around the ring, a stage of heads at a time so that the trade overlaps attention.
+
+An all-to-all turns this rank's tokens of all heads into the group's tokens of this rank's heads. Ring attention runs
+on those, and a second all-to-all turns the output back. Backward does the same with the output's gradient and with dQ,
+dK and dV; it reuses the Q, K and V that forward received, so they are not sent again.
+
+All ranks must run the same number of stages, since each stage is a collective. A rank without heads in a stage joins
+with empty tensors.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +28,7 @@ ByRanks = dict[range, Sequence[Tensor]]  # for runs of ranks, whose tensors are 
 
 
 def empty_by_head(q: Tensor, k: Tensor, v: Tensor, tokens: int, share: Heads) -> list[Tensor]:
-    """Room for one rank's share of the heads, over `tokens` tokens."""
+    """Allocate Q, K and V for one rank's heads, over `tokens` tokens."""
     return [x.new_empty(tokens, len(heads), x.shape[2]) for x, heads in ((q, share.q), (k, share.kv), (v, share.kv))]
 
 
@@ -39,6 +47,7 @@ class HeadExchange:
     kv_heads: int
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Saved]:
+        """Return the output by token, and what backward needs by head."""
         qkv = empty_by_head(q, k, v, self.tokens, self._share)
         out = q.new_empty(*q.shape[:2], v.shape[2])
         results = []
@@ -57,6 +66,7 @@ class HeadExchange:
     def backward(
         self, dout: Tensor, saved: Saved, sinks: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return dQ, dK and dV by token, and the sinks' gradient, which is zero for other ranks' heads."""
         dq = dout.new_empty(len(dout), self.heads, saved.q.shape[2])
         # A KV head that several ranks share gets a gradient from each.
         is_shared = sum(len(share.kv) for share in self._shares) > self.kv_heads
@@ -151,6 +161,7 @@ class HeadExchange:
         return self._split(by_head, 0, tuple((tokens,) * len(by_head) for tokens in self._tokens_by_rank))
 
     def _split(self, tensors: Sequence[Tensor], dim: int, slices: tuple[tuple[range, ...], ...]) -> ByRanks:
+        """View each rank's slices along `dim`, stacked for each run of ranks whose slices are evenly spaced."""
         runs = strided_runs(slices, self.ring.rank - self._index)
         return {
             ranks: [_stacked(x, dim, len(ranks), part) for x, part in zip(tensors, parts)]
@@ -165,6 +176,7 @@ class HeadExchange:
         return _heads(by_head, q, kv, held=self._share)
 
     def _ring_for(self, stage: Stage) -> Ring:
+        """The ring with a dropout seed of this stage's own, so that stages do not repeat a mask."""
         return replace(self.ring, softmax=replace(self.ring.softmax, seed=self.ring.softmax.seed + stage.q.start))
 
     @cached_property

@@ -1,4 +1,8 @@
-"""Keep attention's results for a checkpoint, so that recomputation neither attends nor sends."""
+"""Keep attention's results under activation checkpointing, so that recomputation neither attends nor sends.
+
+The first forward pass records each call's results, and recomputation takes them back in the same order. So the
+checkpointed code must make the same attention calls both times.
+"""
 
 import threading
 from collections import deque
@@ -13,6 +17,7 @@ _thread = threading.local()  # the only way to reach an operator inside compiled
 
 
 def kept_or_computed(compute: Callable[[], Results]) -> Results:
+    """Call `compute`, through the `Kept` that is recording or replaying on this thread, if there is one."""
     handler = getattr(_thread, "handler", None)
     return compute() if handler is None else handler(compute)
 
@@ -31,10 +36,11 @@ class Kept:
         return sum(x.nbytes for results in self._results for x in results)
 
     def recording(self) -> AbstractContextManager[None]:
+        """A context in which each attention call's results are stored."""
         return _Through(self._record)
 
     def replaying(self) -> AbstractContextManager[None]:
-        """Once: a second backward pass computes attention anew."""
+        """A context in which they are given back. It works once: a second backward pass computes attention anew."""
         return _Through(self._replay, self._results.clear)
 
     def _record(self, compute: Callable[[], Results]) -> Results:

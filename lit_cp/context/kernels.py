@@ -1,4 +1,9 @@
-"""Find the fastest kernels on this device: at first use each is compared with the tiled one, and timed."""
+"""Find the fastest kernels on this device: at first use each is compared with the tiled one, and timed.
+
+Which kernel is right and fast depends on the card and on the installed builds, so it is measured. The ranks gather
+their verdicts: a kernel that fails on any rank is dropped on all, and the slowest rank's time counts. The ranking is
+then fixed, since backward must divide each call as forward did to draw the same dropout masks.
+"""
 
 import math
 import time
@@ -29,13 +34,18 @@ _rankings: WeakKeyDictionary[ContextParallelGroup, dict[tuple[str, Kind], Rankin
 
 
 class Verdict(NamedTuple):
+    """One rank's trial of a kernel: why it cannot be used, or else its times."""
+
     fault: str | None = None
     long: float = 0.0  # seconds for each workload
     short: float = 0.0
 
 
 def kernels_for(group: ContextParallelGroup, kind: Kind) -> Ranking:
-    """The same on all ranks of the group, which must make the first call together, and never changed afterwards."""
+    """Return the ranking of kernels for this kind of call.
+
+    The same on all ranks of the group, which must make the first call together, and never changed afterwards.
+    """
     known = _rankings.setdefault(group, {})
     if (group.kernel, kind) not in known:
         known[group.kernel, kind] = _rank(group, kind)
@@ -102,6 +112,7 @@ def _examine(kernel: Kernel, kind: Kind, is_timed: bool) -> Verdict:
 
 
 def _fault(kernel: Kernel, kind: Kind, tokens: int) -> str | None:
+    """Compare both passes with the tiled kernel's on small cases, and describe the first difference."""
     limit = max(3 * torch.finfo(kind.dtype).eps, 1e-4)
     ragged = _long_case(tokens - 3)  # so that a kernel that takes only some shapes has to pad and to cut
     for calls in (ragged, _packed(300, True, None), _packed(300, True, 5), _packed(300, False, 5)):

@@ -1,4 +1,9 @@
-"""Which tokens of one sequence each rank owns, and which of them see each other."""
+"""Which tokens of one sequence each rank owns, and which of them see each other.
+
+The tokens are first load-balanced over the ring (`plan/partition.py`). Each Ulysses group then splits its part
+evenly, in order. Every rank derives the whole layout from the same arguments, without communication, so the ranks
+compare their layouts before an exchange: different ones would mean messages of the wrong size.
+"""
 
 import copy
 from collections.abc import Callable, Hashable
@@ -29,7 +34,7 @@ class Layout:
     Attributes:
         positions: where this rank's tokens stand in the whole sequence, ascending, as a CPU tensor.
         sizes: how many tokens each rank owns.
-        ulysses_size: how many ranks pool their tokens and share out the heads.
+        ulysses_size: how many ranks pool their tokens and shard the heads.
         runs: this rank's tokens as runs of single documents. Each has its `tokens`, its `document` and its `rows`.
         cut_runs: those whose documents go on elsewhere.
     """
@@ -129,6 +134,7 @@ class Layout:
         return rows.take(x, self._sequence_order, dim)
 
     def to_rank_order(self, x: Tensor, dim: int) -> Tensor:
+        """Reorder the whole sequence so that each rank's tokens lie together, rank by rank."""
         return rows.take(x, self._rank_order, dim)
 
     @eager
@@ -144,6 +150,7 @@ class Layout:
             self._agreed.add(key)
 
     def require_local(self, operation: str, x: Tensor) -> None:
+        """Refuse a tensor whose second dimension is not this rank's tokens."""
         if x.ndim < 2 or x.shape[1] != self.local_tokens:
             raise ValueError(
                 f"{operation} needs [batch, tokens, ...] with this rank's {self.local_tokens} of the {self.seq_len} "

@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     sinks: Tensor | None
     seed: Tensor | None
     mask: Tensor
-    balanced_by: Tensor  # the mask by whose cost the tokens were shared out
+    balanced_by: Tensor  # the mask by whose cost the tokens were load-balanced
     group: str
     ulysses_size: int
     ring_tokens: int
@@ -47,11 +47,15 @@ _TENSOR_SETTINGS = 4
 
 
 def run_forward(*arguments: Any) -> Results:
-    """The output, then the five fields of Saved. Those that the caller already holds are left empty."""
+    """Run the forward operator, or replay its results during recomputation.
+
+    The output, then the five fields of Saved. Those that the caller already holds are left empty.
+    """
     return kept_or_computed(lambda: compute_forward(*arguments))
 
 
 def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
+    """Run ring attention, inside Ulysses' head exchange if the layout has one."""
     settings = Settings(*arguments)
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
         ring = _ring(settings, q, v, is_backward=False)
@@ -63,6 +67,7 @@ def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results
 
 
 def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Return dQ, dK, dV and the sinks' gradient, or an empty tensor for it. `arguments` are Saved, then Settings."""
     saved, settings = Saved(*arguments[:5]), Settings(*arguments[5:])
     with torch.autocast(dout.device.type, enabled=False), torch.cuda.device_of(dout):
         ring = _ring(settings, saved.q, saved.v, is_backward=True)
@@ -75,6 +80,7 @@ def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _ring(settings: Settings, q: Tensor, v: Tensor, is_backward: bool) -> Ring:
+    """Build this call's executor. At first use it syncs the ranks, ranks the kernels and makes communicators."""
     group, stride = GROUPS[settings.group], settings.ulysses_size
     record = record_of(settings.mask, settings.balanced_by)
     record.implied.backward_has_run |= is_backward
@@ -154,6 +160,7 @@ def backward_shapes(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Save for backward: under Ulysses the tensors by head that forward returned, and otherwise its own inputs."""
     settings = Settings(*inputs[3:])
     saved = output[1:] if settings.ulysses_size > 1 else (*inputs[:3], output[0], output[-1])
     ctx.save_for_backward(*saved, *settings[:_TENSOR_SETTINGS])

@@ -37,7 +37,7 @@ class MaskRecord:
     """What all attention calls under one mask share. It holds no table, or that would never be freed."""
 
     mask: Mask
-    balanced_by: Mask  # the mask by whose cost the tokens were shared out
+    balanced_by: Mask  # the mask by whose cost the tokens were load-balanced
     mask_bytes: bytes
     balanced_by_bytes: bytes
     implied: Implied
@@ -45,6 +45,7 @@ class MaskRecord:
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
     def layout_facts(self, operation: str, ulysses_size: int) -> dict[str, Any]:
+        """What ranks compare to know that they have sharded the tokens alike."""
         return {"the operation": operation, **self._balanced_by_facts, "ulysses_size": ulysses_size}
 
     @cached_property
@@ -74,17 +75,19 @@ def file_record(
 
 
 def record_of(table: Tensor, balanced_by_table: Tensor) -> MaskRecord:
+    """Find the record by the table's storage, or rebuild it if the table is a copy."""
     if (record := _records.get(table.untyped_storage())) is not None:
         return record
     return file_record(table, balanced_by_table, mask_of(table), mask_of(balanced_by_table), Implied())
 
 
 def table_of(mask: Mask) -> Tensor:
-    """Six numbers a slice."""
+    """Flatten a mask into an int64 CPU tensor, six numbers a slice: the ends of its queries, keys and band."""
     numbers = [number for q, k, band in mask.slices for number in (q.start, q.stop, k.start, k.stop, *band)]
     return torch.from_numpy(np.array(numbers, dtype=np.int64))
 
 
 def mask_of(table: Tensor) -> Mask:
+    """The inverse of `table_of`."""
     numbers = table.numpy().reshape(-1, 6).tolist()
     return Mask(tuple(Slice(range(a, b), range(c, d), Band(*band)) for a, b, c, d, *band in numbers))

@@ -1,4 +1,12 @@
-"""The executor: runs a plan, fetching each step's KV rows while the step before it computes."""
+"""Ring attention: run a plan, fetching each step's KV rows while the step before it computes.
+
+Queries stay on their rank. Forward attends to the local keys and then to each step's, and merges the partial outputs by
+their log-sum-exp (lse). Fetched rows are not saved, so backward fetches them again. Given the final output and lse,
+each call's gradients are exact terms of a sum: dQ adds up here, and dK and dV go back to the rank that owns the rows.
+
+Every rank starts the same exchanges in the same order, even those in which it has no rows. Otherwise ranks could wait
+for each other in a circle.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,6 +59,7 @@ class Ring:
 
     @staticmethod
     def alone(plan: Plan, kernels: Ranking, softmax: Softmax) -> "Ring":
+        """An executor for one process, whose plan has no steps."""
         return Ring(nowhere, 1, 0, 1, plan, kernels, softmax, False)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -73,7 +82,7 @@ class Ring:
         return out.to(q.dtype), lse
 
     def backward(self, dout: Tensor, saved: Saved, dkv: Sequence[Sum] = ()) -> Gradients:
-        """Gradients in at least the inputs' precision. Each step's dKV goes straight back to its owner.
+        """Return dQ, dK and dV, in at least the inputs' precision. Each step's dKV goes straight back to its owner.
 
         dK and dV are added to `dkv`, where other query heads have begun them.
         """
@@ -143,6 +152,7 @@ class Ring:
     def _shift(
         self, distance: int, tensors: list[Tensor], arriving_rows: int, like: Tensor, fp8: bool = False
     ) -> Exchange:
+        """Start sending `tensors` to the rank `distance` ahead, and receiving from the rank as far behind."""
         shapes = [(arriving_rows, *x.shape[1:]) for x in tensors]
         return Exchange(self.post, {self._peer(distance): tensors}, {self._peer(-distance): shapes}, like, fp8)
 
@@ -150,7 +160,11 @@ class Ring:
         return (self.rank + distance * self.stride) % self.size
 
     def _launches(self, calls: Iterable[Call], phase: int, q: Tensor) -> Iterator[tuple[Kernel, Call, Softmax]]:
-        """Every launch on every rank gets a dropout seed of its own."""
+        """Divide `calls` among the kernels. Every launch on every rank gets a dropout seed of its own.
+
+        `phase` names the calls, for the cache and the seed: 0 is `plan.before`, -1 is `plan.after`, and steps count
+        from 1.
+        """
         if not q.numel():
             return
         known, case = _divided.setdefault(self.plan, {}), (phase, q.shape, *map(tuple, self.kernels))
@@ -164,5 +178,5 @@ class Ring:
 
 
 def sink_gradient(sinks: Tensor, dout: Tensor, saved: Saved) -> Tensor:
-    """A sink takes weight from every output of its head."""
+    """Return the gradient of each head's sink logit from these queries. A sink takes weight from every output."""
     return -((sinks - saved.lse).exp() * (dout.to(saved.lse.dtype) * saved.out).sum(-1)).sum(0)

@@ -24,9 +24,10 @@ _ONE_TOKEN = Rows((range(1),))  # what a kernel is given on a rank that has no r
 
 
 def delta_scan(kernel: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, layout: Layout) -> Tensor:
-    """A cut run gets zero columns beside its values, and the state `[0 | I]`.
+    """Run a delta rule over this rank's tokens, with each document's state carried across ranks.
 
-    In those columns the unchanged kernel then makes the run's transition, and how each token reads the state.
+    A cut run gets zero columns beside its values, and the state `[0 | I]`. In those columns the unchanged kernel then
+    makes the run's transition, and how each token reads the state.
     """
     if not any(layout.cut_runs_by_rank):
         return _over(_rows(layout, "all"), kernel, (q, k, v, g, beta))[0]
@@ -54,7 +55,10 @@ def delta_scan(kernel: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: T
 def mamba2_scan(
     kernel: Scan, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, raw_dt: Tensor, layout: Layout
 ) -> Tensor:
-    """`dt` is the step that the kernel makes of `raw_dt`. A head's transition is one decay, so it needs no scan."""
+    """Run Mamba-2's scan over this rank's tokens, with each document's state carried across ranks.
+
+    `dt` is the step that the kernel makes of `raw_dt`. A head's transition is one decay, so it needs no scan.
+    """
     out, _ = _over(_rows(layout, "all"), kernel, (x, raw_dt, B, C))
     if not any(layout.cut_runs_by_rank):
         return out
@@ -88,6 +92,7 @@ def _over(runs: Rows, kernel: Scan, tensors: Sequence[Tensor]) -> tuple[Tensor, 
 def _launch(
     kernel: Scan, tensors: Sequence[Tensor], runs: Rows, initial: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    """Call the kernel. Without runs it gets one token of zeros, whose output is dropped, to keep the autograd graph."""
     out, finals = kernel([*map(at_least_one_token, tensors)], runs or _ONE_TOKEN, initial)
     return out if runs else out[:, :0], finals
 

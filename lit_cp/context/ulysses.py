@@ -16,7 +16,7 @@ def ulysses(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Turn `fn(q, k, v, **kwargs)` into `(q, k, v, layout, **kwargs)` over sharded tokens.
 
     `fn` is given every token, in order, and some of the heads, as `[batch, tokens, heads, head_dim]`. It does its own
-    masking, and returns q's shape with v's head size. Heads are shared over the whole group, whatever its
+    masking, and returns q's shape with v's head size. Heads are sharded over the whole group, whatever its
     `ulysses_size`; a rank that is left with none does not call `fn`.
     """
 

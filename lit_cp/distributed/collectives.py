@@ -33,6 +33,8 @@ class Route:
 
 
 class _Arrive(torch.autograd.Function):
+    """Finishes a Route's exchange. The sent tensors are inputs only so that autograd routes their gradients back."""
+
     @staticmethod
     def forward(ctx: Any, exchange: Exchange, group: dist.ProcessGroup, *sent: Tensor) -> tuple[Tensor, ...]:
         ctx.group, ctx.shapes = group, [x.shape for x in sent]
@@ -73,6 +75,7 @@ class PendingAllToAll:
         self._finish: Callable[[], Tensor] | None = finish
 
     def wait(self) -> Tensor:
+        """Wait for the exchange and return its result. Further calls return the same tensor."""
         if self._finish is not None:
             self._result, self._finish = self._finish(), None
         return self._result
@@ -99,6 +102,7 @@ def all_to_all_async(
 def _start(
     x: Tensor, scatter_dim: int, gather_dim: int, group: Any, gather_sizes: Sequence[int] | None, check_first: bool
 ) -> PendingAllToAll:
+    """Validate an all-to-all and start it. Without `check_first`, the ranks' shapes are compared only in `wait`."""
     if (
         not all(-x.ndim <= dim < x.ndim for dim in (scatter_dim, gather_dim))
         or (scatter_dim - gather_dim) % x.ndim == 0

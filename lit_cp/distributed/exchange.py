@@ -1,4 +1,9 @@
-"""The one exchange: any tensors to any ranks, packed into one asynchronous message for each."""
+"""The one exchange: any tensors to any ranks, packed into one asynchronous message for each.
+
+The ring, Ulysses and `Route` all send through it. `Exchange` packs and unpacks, optionally as FP8, and a `Post` is
+the transport: an all-to-all, or point-to-point messages. A message has no header, so the receiver must know the shapes
+that the sender packs. All tensors of one exchange have one dtype.
+"""
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -121,6 +126,7 @@ class Exchange:
                 outbox.view(ranks, index).copy_(x.detach())
 
     def _arrived(self) -> "_Message":
+        """Wait for the transfer, once, and free the send buffer."""
         if self._finish is not None:
             self._finish()
             self._finish = self._outbox = None
@@ -137,9 +143,8 @@ class _Message:
     def __init__(self, shapes: Mapping[Ranks, Sequence[Shape]], like: Tensor, as_fp8: bool) -> None:
         self._shapes, self._itemsize = shapes, like.dtype.itemsize
         self.sizes: dict[int, int] = {}
-        self._offsets: dict[
-            Ranks, list[int]
-        ] = {}  # in bytes: each tensor's start and the end, in the first rank's part
+        # In bytes: each tensor's start and the end, in the first rank's part.
+        self._offsets: dict[Ranks, list[int]] = {}
         total = 0
         for ranks in sorted(shapes, key=lambda ranks: _as_range(ranks).start):
             own = [shape[1:] for shape in shapes[ranks]] if isinstance(ranks, range) else shapes[ranks]

@@ -25,7 +25,7 @@ def split(
     timeout: timedelta | None = None,
     urgent: bool = False,
 ) -> dist.ProcessGroup:
-    """This rank's group among `parts`, which share out the parent's ranks. All of those must call it together.
+    """Return this rank's group among `parts`, which partition the parent's ranks. All of those must call it together.
 
     However many parts there are, a rank makes one group. An `urgent` one runs on high-priority streams.
     """
@@ -51,6 +51,7 @@ def _over_nccl(
     timeout: timedelta,
     urgent: bool,
 ) -> Any:
+    """Split the parent's communicator if the job is bound to its devices, and otherwise make a new one."""
     options, world = torch_compat.nccl_options(timeout, urgent), dist.group.WORLD
     if world is not None and world.bound_device_id is not None:
         torch.cuda.synchronize()  # NCCL splits only a communicator that is idle
@@ -84,7 +85,9 @@ def _over_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 
 def _name(purpose: str, members: list[int], parts: Sequence[Sequence[int]], ranks: list[int]) -> str:
-    """torch's own names count the groups that a rank is in, so ranks that differ in that would never meet.
+    """Name a group by its purpose and its ranks.
+
+    torch's own names count the groups that a rank is in, so ranks that differ in that would never meet.
 
     The whole split is in the name, so that either all of the parent's ranks find their group made, or none.
     """

@@ -52,7 +52,7 @@ def agree(group: dist.ProcessGroup, facts: Facts, advice: str, vote: int = 0) ->
 
 
 def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    """Each rank's value, by rank."""
+    """All-gather one picklable value from each rank, on the host."""
     facts = {"the operation": "an exchange of values between ranks"}
     return start_agreement(group, facts, "Every rank must get here together.", value)()
 
@@ -113,6 +113,7 @@ def _start_all_gather(
 
 
 def describe_difference(facts_by_rank: Mapping[int, Facts]) -> str:
+    """Name the first fact on which a rank differs from the first rank, with both values. One must differ."""
     (first_rank, first), *others = facts_by_rank.items()
     rank, other = next((rank, facts) for rank, facts in others if repr(facts) != repr(first))
     name = next((name for name in {**first, **other} if repr(first.get(name)) != repr(other.get(name))), None)

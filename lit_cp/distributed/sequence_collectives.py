@@ -1,7 +1,8 @@
-"""Move rows between tensor ranks that each hold a share of the tokens, and regions in which all hold them all.
+"""The collectives of sequence parallelism: all-gather into a tensor-parallel region, and reduce-scatter out of it.
 
-On shares, tensor ranks are like context ranks: their gradients are averaged. In a region they count as one, so a
-gradient is multiplied by their number on its way from a region to the shares, and divided on its way back.
+Between regions each tensor rank holds a shard of the tokens. There the ranks are like context ranks: their gradients
+are averaged. In a region all hold every token and count as one, so a gradient is multiplied by their number on its way
+from a region to the shards, and divided on its way back.
 """
 
 from typing import Any, Literal
@@ -18,7 +19,7 @@ _Move = Literal["own", "joined", "summed"]
 
 
 class SequenceGroup:
-    """Ranks that hold equal, consecutive shares of one dimension."""
+    """Ranks that hold equal, consecutive shards of one dimension."""
 
     _on_nccl = False  # for subclasses that have no process group
 
@@ -27,26 +28,27 @@ class SequenceGroup:
         self._on_nccl = "cuda:nccl" in dist.get_backend_config(group)
 
     def share(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's rows of what all hold alike."""
+        """Take this rank's shard of a replicated tensor. Backward all-gathers."""
         return _Rows.apply(x, None, self, dim, "own", "joined", 1 / self.size)
 
     def share_of_sum(self, x: Tensor, dim: int) -> Tensor:
+        """Reduce-scatter the ranks' partial sums. Backward all-gathers."""
         return _Rows.apply(x, None, self, dim, "summed", "joined", 1 / self.size)
 
     def join(self, x: Tensor, dim: int) -> Tensor:
-        """All rows, for work that every rank does alike."""
+        """All-gather, for work that every rank does alike. Backward takes this rank's shard."""
         return _Rows.apply(x, None, self, dim, "joined", "own", self.size)
 
     def rejoin(self, x: Tensor, joined: Tensor, dim: int) -> Tensor:
-        """`joined` again, for work of which each rank does a part."""
+        """Reuse `joined`, the all-gather of `x`, for work of which each rank does a part. Backward reduce-scatters."""
         return _Rows.apply(x, joined.detach(), self, dim, "joined", "summed", self.size)
 
     def spread(self, x: Tensor) -> Tensor:
-        """What all hold alike, for use on shares."""
+        """Pass on a replicated tensor for use on shards. Backward averages the ranks' gradients."""
         return scale_gradient(cross("keep", x, self.process_group), 1 / self.size)
 
     def total(self, x: Tensor) -> Tensor:
-        """The sum of a value of each share."""
+        """All-reduce a value that each rank has computed from its shard."""
         return all_reduce(x, self.process_group)
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ class SequenceGroup:
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """Send each rank its share of the rows, outside autograd."""
+        """Send each rank its equal part of the rows, outside autograd."""
         out = torch.empty_like(x)
         dist.all_to_all_single(out, x, group=self.process_group)
         return out
@@ -83,6 +85,11 @@ def _moved(move: _Move, x: Tensor, group: SequenceGroup, dim: int) -> Tensor:
 
 
 class _Rows(torch.autograd.Function):
+    """Applies `move` in forward, unless `done` is its result already, and `back` times `factor` in backward.
+
+    "own" takes this rank's shard, "joined" is an all-gather, and "summed" is a reduce-scatter.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -105,6 +112,7 @@ class _Rows(torch.autograd.Function):
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """Return `x` unchanged, and multiply its gradient by `factor`."""
     return _Scaled.apply(x, factor) if x.requires_grad else x
 
 
@@ -120,7 +128,7 @@ class _Scaled(torch.autograd.Function):
 
 
 def trade(x: Tensor, sent: list[int], arriving: list[int], group: dist.ProcessGroup) -> Tensor:
-    """Send each rank in turn so many rows. Unlike `Route` it copies nothing, and compiles."""
+    """A differentiable all-to-all of so many rows a rank. Unlike `Route` it copies nothing, and compiles."""
     return _Trade.apply(x, sent, arriving, group)
 
 

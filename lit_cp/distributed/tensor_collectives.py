@@ -1,6 +1,9 @@
 """The four ways across the edge of a tensor-parallel region, on plain tensors, which compile for any length.
 
 Outside a region every tensor rank holds the same values, and counts as one. So a sum's adjoint is no second sum.
+
+In Megatron's terms, "keep" is the copy to the region (f), "sum" the all-reduce from it (g), "split" the scatter to
+it and "gather" the all-gather from it.
 """
 
 from typing import Any, Literal

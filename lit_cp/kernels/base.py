@@ -1,4 +1,9 @@
-"""What an attention kernel must do. Tensors are `[tokens, heads, head_dim]`; `lse` is `[tokens, heads]`."""
+"""What an attention kernel must do. Tensors are `[tokens, heads, head_dim]`; `lse` is `[tokens, heads]`.
+
+A call covers only some of a query's keys. So forward returns the log-sum-exp (lse) of the scores with the output,
+and the executor merges calls by it. A kernel is handed only the call's rows, packed run after run, and K and V may have
+fewer heads than Q. A new kernel subclasses `Kernel` or `FusedKernel`, and is listed in `choose.KERNELS`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -52,6 +57,7 @@ class Share(NamedTuple):
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and of lse: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -65,11 +71,11 @@ class Kernel(ABC):
     def supports(self, kind: Kind) -> bool: ...
 
     def is_worth_trying(self, kind: Kind) -> bool:
-        """Without being named."""
+        """Whether "auto" should try this kernel. One that the user names is tried anyway."""
         return True
 
     def divide(self, call: Call, q: Tensor) -> Share:
-        """`q` has all the rank's rows."""
+        """Split a call into the launches that this kernel takes, and what it leaves. `q` has all the rank's rows."""
         return Share([call])
 
     def beside_traffic(self) -> "Kernel":

@@ -31,6 +31,7 @@ class Ranking(NamedTuple):
 
     @staticmethod
     def fixed(kernels: Sequence[Kernel]) -> "Ranking":
+        """One order for all calls."""
         return Ranking(kernels, kernels)
 
     def launches(self, call: Call, q: Tensor) -> Iterator[tuple[Kernel, Call]]:

@@ -22,6 +22,8 @@ _WIDEST_MASK = 1024  # keys, beside the two slanted edges
 
 
 class CpuKernel(FusedKernel):
+    """The operators behind `scaled_dot_product_attention` on the CPU, called directly since they give and take lse."""
+
     name = "cpu"
     multiple = 1
 

@@ -43,7 +43,7 @@ class Tiling:
     wave_rows: int
 
     def divide(self, call: Call) -> Share:
-        """A call for each tile, and as few as possible for the rest."""
+        """Take a call for each tile, and leave the rest to the next kernel in as few calls as possible."""
         tiles: list[Segment] = []
         rest: list[Segment] = []
         for segment in call.segments():
@@ -88,12 +88,16 @@ class Tiling:
         return part.window == FULL and max(len(part.q), len(part.k)) > 2 * self._largest
 
     def _cut_strip(self, strip: Segment) -> Iterator[Segment]:
-        """The flash kernel makes dK and dV for each query head, so its workspace is large however few its pairs."""
+        """Cut a long strip into blocks no larger than a tile.
+
+        The flash kernel makes dK and dV for each query head, so its workspace is large however few its pairs.
+        """
         size = self._largest
         for q_start, k_start in product(range(0, len(strip.q), size), range(0, len(strip.k), size)):
             yield Segment(strip.q[q_start : q_start + size], strip.k[k_start : k_start + size], FULL)
 
     def _is_worth_a_launch(self, segment: Segment) -> bool:
+        """Whether a segment has a shape that cuDNN takes, and enough work to fill the card by itself."""
         if self.heads * segment.pairs < self._unit**2 // 2:  # about 0.1 ms, in which the host can launch the next
             return False
         if segment.window == CAUSAL:  # its mean block is half as long as its last, so it needs two waves
@@ -101,6 +105,7 @@ class Tiling:
         return segment.window == FULL and bool(self._query_runs(segment.q) and self._key_runs(segment.k))
 
     def _unmasked_parts(self, segment: Segment) -> Iterator[tuple[Segment, bool]]:
+        """Tile a full block, and leave the strips of its last queries and its last keys."""
         query_runs, key_runs = self._query_runs(segment.q), self._key_runs(segment.k)
         for queries in query_runs:
             for keys in key_runs:

@@ -19,6 +19,11 @@ from lit_cp.plan.segments import CAUSAL
 
 @dataclass(frozen=True)
 class FlashAttnKernel(FusedKernel):
+    """One flash-attn version, described by its module, its functions and its arguments' names.
+
+    It calls the package's private forward and backward, since the public function's backward takes no lse but its own.
+    """
+
     name: str
     module: str
     functions: tuple[str, str]  # forward, backward

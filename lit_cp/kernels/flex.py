@@ -99,6 +99,7 @@ def _as_tuple(tensors: list[Tensor], lists: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    """FlexAttention's `mask_mod`: a query sees the keys from its `first` up to its `stop`."""
     return (key >= torch.ops.aten.index(first, [query])) & (key < torch.ops.aten.index(stop, [query]))
 
 
@@ -124,6 +125,7 @@ def _compiled(fn: Callable[..., Any], backend: str) -> Callable[..., Any]:
 
 @torch.no_grad()
 def _run(fn: Callable[..., Any], call: Call, softmax: Softmax, tensors: tuple[Tensor, ...]) -> Any:
+    """Pad the tensors to whole blocks, as `[1, heads, tokens, ...]`, and call `fn` compiled."""
     padded = [F.pad(x.detach(), (*[0, 0] * (x.ndim - 1), 0, _padded(len(x)) - len(x))) for x in tensors]
     inputs = [x.transpose(0, 1).contiguous()[None].detach() for x in padded]
     for x in inputs:
@@ -143,6 +145,7 @@ def _tokens_first(x: Tensor, tokens: int) -> Tensor:
 
 
 def _launches(call: Call) -> list[Call]:
+    """Cut a call into launches of at most `LARGEST` queries and keys."""
     if max(len(call.q), len(call.k)) <= LARGEST:
         return [call]
     batches: list[list[Segment]] = [[]]
@@ -163,7 +166,10 @@ def _cut(run: range) -> list[range]:
 
 @lru_cache(maxsize=256)
 def blocks_of(call: Call, device: torch.device) -> Blocks:
-    """Each query sees one run of keys, and padding sees none. It is made on the host, so that nothing waits."""
+    """Build a call's block mask.
+
+    Each query sees one run of keys, and padding sees none. It is made on the host, so that nothing waits.
+    """
     first, stop = np.zeros((2, _padded(len(call.q))), dtype=np.int32)
     for segment in call.packed_segments():
         queries, (nearest, farthest) = np.arange(segment.q.start, segment.q.stop), segment.band

@@ -35,6 +35,7 @@ def encode(x: Tensor, message: Tensor) -> None:
 
 
 def decode(message: Tensor, into: Tensor) -> None:
+    """Read what `encode` wrote into `into`, which gives the shape and the dtype."""
     values, exponents = fields(message, into.shape)
     if _has_fp8_hardware(into):
         from lit_cp.kernels import triton_fp8

@@ -1,4 +1,8 @@
-"""Read and update the rows that a plan names, with as few launches for many runs as for one."""
+"""Read and update the rows that a plan names, with as few launches for many runs as for one.
+
+Runs that adjoin are a view. Others need an index tensor on the device, which is uploaded once and kept for as long
+as its `Rows` lives, so that all layers and both passes reuse it.
+"""
 
 import os
 import shutil
@@ -43,7 +47,7 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def index(rows: Rows, device: torch.device) -> Tensor:
-    """The row numbers."""
+    """The row numbers as an int64 tensor on `device`. It is cached, so do not write to it."""
 
     def numbers() -> Tensor:
         offsets = np.array(rows.offsets)
@@ -83,13 +87,14 @@ def _uploaded_once(rows: Rows, what: object, device: torch.device, make: Callabl
 
 
 def take(x: Tensor, rows: Rows, dim: int = 0) -> Tensor:
-    """A view where the runs adjoin, and a copy otherwise."""
+    """Select rows along `dim`: a view where the runs adjoin, and a copy otherwise."""
     if rows.as_slice is not None:
         return x.narrow(dim, rows.as_slice.start, len(rows))
     return x.index_select(dim, index(rows, x.device))
 
 
 def add(total: Tensor, rows: Rows, part: Tensor) -> None:
+    """Add `part` to these rows of `total`, in place. A row may be named more than once."""
     if rows.as_slice is not None:
         total[rows.as_slice].add_(part)
     else:

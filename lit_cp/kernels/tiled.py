@@ -16,10 +16,12 @@ class _Tile(NamedTuple):
     keys: range
     scores: Tensor  # [kv_heads, group, queries, keys], -inf where masked
     slope: Tensor | float  # d scores / d (q . k)
-    kept: Tensor | float  # dropout's mask, over the share that it keeps
+    kept: Tensor | float  # dropout's mask, divided by the probability of keeping
 
 
 class TiledKernel(Kernel):
+    """FlashAttention's algorithm, with an online softmax. It is the last resort, and the other kernels' reference."""
+
     name = "tiled"
 
     def supports(self, kind: Kind) -> bool:
@@ -58,7 +60,10 @@ class TiledKernel(Kernel):
 
 
 def _tiles(call: Call, softmax: Softmax, q: Tensor, k: Tensor) -> Iterator[_Tile]:
-    """Both passes walk the same tiles in the same order, and so draw the same dropout masks."""
+    """Yield each tile's masked scores.
+
+    Both passes walk the same tiles in the same order, and so draw the same dropout masks.
+    """
     size, kv_heads = 1024 if q.is_cuda else 256, k.shape[1]
     generator = torch.Generator(q.device).manual_seed(softmax.seed) if softmax.dropout_p else None
     for segment in call.packed_segments():

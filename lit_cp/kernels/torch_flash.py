@@ -20,6 +20,8 @@ def varlen_bounds(call: Call, device: torch.device) -> tuple[Tensor, Tensor, int
 
 
 class TorchFlashKernel(FusedKernel):
+    """torch's FlashAttention-2 operators. It is the only fused kernel here that takes dropout."""
+
     name = "torch-flash"
 
     def supports(self, kind: Kind) -> bool:
@@ -42,6 +44,7 @@ class TorchFlashKernel(FusedKernel):
 
 
 def _forward(call: Call, softmax: Softmax, *qkv: Tensor) -> tuple[Tensor, ...]:
+    """Run the forward operator. It takes no seed, so for dropout the default generator is seeded and then restored."""
     device = qkv[0].device
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(softmax.dropout_p)):
         if softmax.dropout_p:

@@ -22,6 +22,7 @@ class Sum:
             rows.add(self._total, where, part)
 
     def result(self) -> Tensor:
+        """The total so far, or zeros if nothing was added. A lone part keeps its own dtype."""
         if self._total is None:
             return self._like.new_zeros(self._like.shape, dtype=accumulation_dtype(self._like.dtype))
         return self._total
@@ -35,6 +36,7 @@ class Merge:
         self._total: tuple[Tensor, Tensor] | None = None
 
     def add(self, where: Rows, out: Tensor, lse: Tensor) -> None:
+        """Merge in the output and lse of the queries `where` over further keys."""
         if self._total is None and self._sinks is None and where.as_slice == slice(0, len(self._q)):
             self._total = out, lse
         else:

@@ -1,4 +1,8 @@
-"""Catch peers that hold different batches. Left alone, they would each compute a part of a different sequence."""
+"""Catch peers that hold different batches. Left alone, they would each compute a part of a different sequence.
+
+Peers are the context- and tensor-parallel ranks of one data-parallel replica. They compare one checksum of the
+batch, inside a rank sync. Only if it differs do they exchange the fingerprints, to name the tensor in the error.
+"""
 
 import dataclasses
 import zlib
@@ -68,6 +72,7 @@ def first_difference(values: Sequence[object], peers: int) -> int | None:
 
 
 def fingerprint(batch: Any, name: str = "batch") -> Fingerprint:
+    """Checksum the tensors, arrays, strings and numbers in a nested batch. Tensors are copied to the host."""
     return dict(_leaves(name, batch))
 
 

@@ -8,6 +8,8 @@ Size = int | Literal["auto"]
 
 
 class Degrees(NamedTuple):
+    """The sizes of the data-, context- and tensor-parallel groups. Their product is the number of devices."""
+
     data: int
     context: int
     tensor: int
@@ -23,7 +25,7 @@ def require_size(name: str, value: object, *, auto: bool = True) -> None:
 
 
 def fit_degrees(devices: int, context: Size, tensor: int, ulysses: Size, data: Size = "auto") -> Degrees:
-    """Raises ValueError, naming the sizes that do fit."""
+    """Resolve "auto" sizes and check all against the devices. A ValueError names the sizes that do fit."""
     if devices % tensor:
         raise ValueError(
             f"tensor_parallel_size={tensor} does not divide the {devices} device(s). Use one of {divisors(devices)}."
@@ -47,7 +49,7 @@ def fit_degrees(devices: int, context: Size, tensor: int, ulysses: Size, data: S
 
 
 def require_experts_fit(size: int, devices: int, experts: Collection[int] = ()) -> None:
-    """`experts` has the number of each layer's, once they are known."""
+    """Refuse an expert-parallel size that does not divide the devices, or any layer's number of `experts`."""
     if (common := math.gcd(devices, *experts)) % size:
         counts = " and ".join(map(str, sorted(set(experts))))
         what = f"the {devices} device(s)" if devices % size else f"the {counts} experts of a layer"

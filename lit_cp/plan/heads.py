@@ -1,4 +1,9 @@
-"""Share attention heads over Ulysses ranks, and cut each rank's share into pipeline stages."""
+"""Shard attention heads over Ulysses ranks, and cut each rank's heads into pipeline stages.
+
+The numbers of heads need not divide by the ranks. Query heads are split as evenly as they can be, and a KV head is
+replicated on every rank that has one of its query heads. A stage is the heads whose all-to-all travels together, while
+the stage before it computes. Every rank computes all ranks' stages, so no message has to describe itself.
+"""
 
 from functools import lru_cache
 from itertools import accumulate, pairwise, zip_longest
@@ -26,7 +31,10 @@ class Stage(NamedTuple):
 
 
 def shares(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
-    """Query heads split as evenly as they can be. A KV head whose group is divided goes to every rank that needs it."""
+    """Return each Ulysses rank's query and KV heads.
+
+    Query heads are split as evenly as they can be. A KV head whose group is divided goes to every rank that needs it.
+    """
     return [_with_kv(q, heads // kv_heads) for q in split(range(heads), ranks)]
 
 
@@ -50,7 +58,7 @@ def stage_count(heads: int, tokens: int, mean_keys: float, wave_rows: int) -> in
 
 @lru_cache(maxsize=64)
 def stages(heads: int, kv_heads: int, ranks: int, count: int, whole_groups: bool) -> tuple[tuple[Stage, ...], ...]:
-    """`[stage][rank]`, for about `count` stages. A share that holds parts of KV groups needs a stage for each part.
+    """Cut each rank's heads into about `count` stages, as `[stage][rank]`. A partial KV group is staged alone.
 
     With `whole_groups` no KV head is used in two stages, where a ring would fetch it twice.
     """
@@ -60,6 +68,7 @@ def stages(heads: int, kv_heads: int, ranks: int, count: int, whole_groups: bool
 
 
 def _stages(share: Heads, group: int, count: int, whole_groups: bool) -> list[Stage]:
+    """Cut one rank's heads: a partial KV group at either end, and the whole groups between them."""
     q = share.q
     inner_start = min(-(-q.start // group) * group, q.stop)
     inner_stop = max(q.stop // group * group, inner_start)

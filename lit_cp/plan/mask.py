@@ -1,4 +1,10 @@
-"""Which queries see which keys, as a value. Documents, chunks, windows and bidirectional blocks are all slices."""
+"""Which queries see which keys, as a value. Documents, chunks, windows and bidirectional blocks are all slices.
+
+A dense mask would be quadratic in the length, so a mask is a list of slices: a range of queries, a range of keys,
+and a band of allowed distances between them. Load balancing and the ring's plan ask two things of it, both by
+bisection: which keys some queries see (`rows`), and how many query-key pairs that is (`pairs`), which is their cost. A
+mask is immutable and hashable, so that partitions and plans can be cached by it.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +38,7 @@ class Slice(NamedTuple):
     band: Band
 
     def pairs(self, stop: int = FAR) -> int:
-        """Of the queries before `stop`."""
+        """Count the visible pairs of the queries before `stop`."""
         q, k, band = self
         if stop < q.stop:
             q = range(q.start, stop)
@@ -54,7 +60,10 @@ class Mask:
         chunk: int | None = None,
         bidirectional: Iterable[Sequence[int]] = (),
     ) -> "Mask":
-        """Nothing sees past its document or its chunk, not even inside a `bidirectional` range."""
+        """Build the mask of documents with these `bounds` (cu_seqlens).
+
+        Nothing sees past its document or its chunk, not even inside a `bidirectional` range.
+        """
         if chunk is not None:
             bounds = [*(start for a, b in pairwise(bounds) for start in range(a, b, chunk)), bounds[-1]]
         band = CAUSAL_BAND if causal else ANY_KEY
@@ -64,7 +73,7 @@ class Mask:
         return Mask(tuple(slices))
 
     def within(self, window: int | None) -> "Mask":
-        """Only the pairs with `|query - key| < window`."""
+        """Apply a sliding window: keep only the pairs with `|query - key| < window`."""
         if window is None or window >= self.tokens:
             return self
         narrowed = (Slice(q, k, Band(max(a, 1 - window), min(b, window - 1))) for q, k, (a, b) in self.slices)
@@ -93,7 +102,7 @@ class Mask:
 
     @cached_property
     def bounds(self) -> tuple[int, ...]:
-        """Of the documents, as attention sees them: the shortest runs of tokens that no slice reaches out of."""
+        """The documents' bounds as attention sees them: the shortest runs of tokens that no slice reaches out of."""
         spans = [
             (q.start, q.stop) if q is k else (min(q.start, k.start), max(q.stop, k.stop)) for q, k, _ in self.slices
         ]
@@ -182,6 +191,7 @@ def visible(q: range, k: range, band: Band) -> tuple[range, range]:
 
 
 def union(runs: Iterable[range]) -> tuple[range, ...]:
+    """Merge ranges that overlap or adjoin. The result ascends, and has no empty range."""
     merged: list[range] = []
     start = stop = -FAR  # of the run that is being extended
     for run in sorted(filter(None, runs), key=attrgetter("start")):

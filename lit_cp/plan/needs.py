@@ -29,7 +29,7 @@ def _seen(mask: Mask, owned: Partition) -> Iterator[tuple[tuple[range, ...], tup
 
 
 def fetched_rows(mask: Mask, owned: Partition) -> int:
-    """By all ranks together, in one pass."""
+    """Count the KV rows that all ranks together fetch in one pass."""
     return sum(sum(map(len, keys)) - sum(map(len, pieces)) for pieces, keys in _seen(mask, owned))
 
 

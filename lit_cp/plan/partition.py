@@ -1,4 +1,4 @@
-"""Share a sequence's tokens over a ring, so that token counts and attention cost are both even.
+"""Load balancing: shard a sequence's tokens over a ring, so that token counts and attention cost are both even.
 
 Short documents go whole to the least loaded rank. The longest ones form a pool that fills what each rank still
 lacks. The pool is laid out in a line, cheap tokens first and costly tokens last, and every rank takes from both
@@ -26,7 +26,11 @@ def even_sizes(total: int, parts: int) -> list[int]:
 
 @lru_cache(maxsize=16)
 def partition(mask: Mask, ranks: int) -> Partition:
-    """The most even partition found, cutting as few documents as possible."""
+    """The most even partition found, cutting as few documents as possible.
+
+    Each rank computes it alone, so it must be deterministic. The pool of documents that may be cut doubles until
+    every rank is within `TOLERANCE` of the mean, in tokens and in cost.
+    """
     if ranks == 1:
         return ((range(mask.tokens),),)
     in_order = list(map(range, mask.bounds, mask.bounds[1:]))
@@ -106,6 +110,7 @@ class _Pool:
         return taken
 
     def _keys(self, token: int) -> int:
+        """Count the keys that a token sees, which is its cost."""
         return self.mask.pairs(range(token, token + 1))
 
     def _cost_before(self, offset: int) -> int:

@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
 
 def runs_in(held: Sequence[range], bounds: Sequence[int]) -> Iterator[Run]:
-    """Of one rank, which holds these tokens, in ascending order."""
+    """Cut the ascending ranges that one rank holds at the documents' `bounds`."""
     row = 0
     for part in held:
         around = bounds[bisect_right(bounds, part.start) - 1 : bisect_left(bounds, part.stop) + 1]

@@ -1,4 +1,11 @@
-"""One rank's plan: the KV rows it sends and fetches at each ring step, and the kernel calls that use them."""
+"""One rank's plan: the KV rows it sends and fetches at each ring step, and the kernel calls that use them.
+
+Unlike the usual ring attention, nothing is passed from neighbour to neighbour. At the step of distance d, each rank
+sends the rank d ahead only those of its own KV rows that the mask lets that rank see. A distance that no rank needs is
+left out. Both ends derive a message's rows from the mask and the partition, so no sizes are exchanged.
+
+Three numberings occur: tokens of the whole sequence, rows of one rank's tensors, and rows of a fetched message.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -40,7 +47,7 @@ class Rows:
         return slice(self.runs[0].start, self.runs[-1].stop) if self.runs else slice(0, 0)
 
     def split(self, parts: int) -> list["Rows"]:
-        """Into about equally many rows each."""
+        """Cut into `parts` of about equally many rows each."""
         if parts == 1:
             return [self]
         sizes = pairwise(accumulate(even_sizes(len(self), parts), initial=0))
@@ -64,6 +71,7 @@ class Call:
         return Call(Rows((segment.q,)), Rows((segment.k,)), segment.window)
 
     def segments(self) -> Iterator[Segment]:
+        """The segments, numbered as rows of the tensors from which the call's rows are taken."""
         return (Segment(q, k, self.window) for q, k in zip(self.q.runs, self.k.runs))
 
     def packed_segments(self) -> Iterator[Segment]:
@@ -84,7 +92,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Local work comes in halves: in backward, one hides the first fetch and the other the last return."""
+    """One rank's local kernel calls, `before` and `after`, and its ring steps.
+
+    Local work comes in halves: in backward, one hides the first fetch and the other the last return.
+    """
 
     before: tuple[Call, ...]
     steps: tuple[Step, ...]
@@ -99,7 +110,7 @@ Held = list[tuple[range, int]]  # runs of a rank's tokens, each with what to add
 
 @lru_cache(maxsize=8)  # few, since each keeps its rows' indices on the device
 def plan(balanced_by: Mask, mask: Mask, ranks: int, rank: int, rows_a_step: int = FAR) -> Plan:
-    """For attention under `mask`, on tokens that were shared out by the cost of `balanced_by`.
+    """Plan one rank's attention under `mask`, on tokens that were load-balanced by the cost of `balanced_by`.
 
     Every rank's plan has the same steps, so that all of them send and receive in the same order.
     """

@@ -1,4 +1,9 @@
-"""Cut a block of the attention mask into segments of the four shapes that fused kernels compute."""
+"""Cut a block of the attention mask into segments of the four shapes that fused kernels compute.
+
+Load balancing cuts documents anywhere, so the diagonal can cross a block at any offset. Flash kernels take no
+offset: they align the last query with the last key. `cover` therefore splits a block until each part is full, causal,
+anticausal or a sliding window. It trims queries that see no key, whose softmax would be undefined.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

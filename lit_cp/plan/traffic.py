@@ -30,7 +30,10 @@ class Traffic(NamedTuple):
 
 
 def traffic(layer: Layer, context: int, ulysses: int, fetches: float | None = None) -> Traffic:
-    """`fetches` is how often the mean token's KV is fetched; by default as in one causal document's zigzag."""
+    """Estimate one layer's traffic when `context` ranks form Ulysses groups of `ulysses`.
+
+    `fetches` is how often the mean token's KV is fetched; by default as in one causal document's zigzag.
+    """
     kv_heads = max(layer.kv_heads, ulysses)  # fewer KV heads than ranks are replicated
     fetches = 0.75 * (context // ulysses - 1) if fetches is None else fetches
     exchanged = 2 * (2 * layer.heads + 2 * kv_heads) * (ulysses - 1) / ulysses  # Q, K, V, output, and their gradients
@@ -39,19 +42,19 @@ def traffic(layer: Layer, context: int, ulysses: int, fetches: float | None = No
 
 @dataclass(frozen=True)
 class Expected:
-    """The attention that a context group will run. It decides how tokens are shared out, and never the result."""
+    """The attention that a context group will run. It guides load balancing, and never changes the result."""
 
     layers: tuple[Layer, ...] = ()
     ranks_per_node: int = 1
 
     @cached_property
     def window(self) -> int | None:
-        """The widest, if every layer has one."""
+        """The widest sliding window, if every layer has one."""
         windows = [layer.window for layer in self.layers]
         return max(filter(None, windows)) if windows and all(windows) else None
 
     def ulysses_sizes(self, context: int) -> list[int]:
-        """Those that give each rank equally many heads, and stay inside a node."""
+        """The Ulysses sizes that give each rank equally many heads, and stay inside a node."""
         limits = [self.ranks_per_node, *(layer.heads for layer in self.layers)] if self.layers else [1]
         return [size for size in divisors(context) if all(limit % size == 0 for limit in limits)]
 
