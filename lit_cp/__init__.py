@@ -1,4 +1,11 @@
-"""Tensor and context parallelism for PyTorch Lightning, with one device's loss and gradients."""
+"""Tensor and context parallelism for PyTorch Lightning, with one device's loss and gradients.
+
+Give a Trainer `strategy="lit_cp"`, or a `ContextParallelStrategy`. `attention` and its kin are for blocks that shard
+their own tokens, and need no Lightning.
+
+The import has two effects: it registers the strategies' string names with Lightning and, in a SLURM job, it starts to
+note USR1, which would otherwise end the process before `fit` could save.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -55,6 +62,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
+    """Import a public name's module at its first use."""
     if name not in _MODULES:
         raise AttributeError(f"module 'lit_cp' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(f"lit_cp.{_MODULES[name]}"), name)

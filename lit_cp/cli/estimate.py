@@ -17,6 +17,7 @@ GB = 1e9
 
 
 def main(arguments: list[str]) -> None:
+    """Run `lit-cp estimate`: print the settings that fit, and the best as a config. If none fits, the status is 1."""
     parser = argparse.ArgumentParser(
         prog="lit-cp estimate", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -38,6 +39,7 @@ def main(arguments: list[str]) -> None:
     if given.devices > given.devices_per_node and given.devices % given.devices_per_node:
         parser.error(f"--devices {given.devices} is not a whole number of nodes of {given.devices_per_node}")
 
+    # These bring torch and transformers, so they wait until --help and bad flags have been answered.
     from lit_cp.estimate.estimator import Estimator, Hardware
     from lit_cp.finetune.pretrained import load_config
     from lit_cp.models.hf.verify import find_fault, is_suspect, refusal
@@ -84,7 +86,10 @@ def _build(chosen: dict[str, Any], config: Any) -> Any:
 
 @contextmanager
 def _in_one_line(what_failed: str) -> Iterator[None]:
-    """A config that makes no model fails anywhere inside transformers, with any kind of error. Each is a refusal."""
+    """Turn any error inside the block into a ValueError of one line, which says `what_failed` if it is no refusal.
+
+    A config that makes no model fails anywhere inside transformers, with any kind of error.
+    """
     try:
         yield
     except Exception as error:
@@ -95,6 +100,7 @@ def _in_one_line(what_failed: str) -> Iterator[None]:
 
 
 def _print_table(found: list[Any], given: argparse.Namespace) -> None:
+    """Print a row for each `Estimate`: its degrees, memory options, memory, traffic and speed."""
     from rich.console import Console
     from rich.table import Table
 
@@ -136,6 +142,7 @@ def _print_table(found: list[Any], given: argparse.Namespace) -> None:
 
 
 def _print_config(best: Any, given: argparse.Namespace, model: dict[str, Any]) -> None:
+    """Print an `Estimate`'s settings as YAML for `lit-cp fit`, with the strategy's defaults left out."""
     import yaml
 
     chosen = {f.name: value for f in fields(best.options) if (value := getattr(best.options, f.name)) != f.default}
@@ -149,6 +156,8 @@ def _print_config(best: Any, given: argparse.Namespace, model: dict[str, Any]) -
 
 
 def _positive(kind: type) -> Any:
+    """Make an argparse type that reads a `kind` above 0 and below 2^31."""
+
     def positive_number(text: str) -> Any:
         if not 0 < (value := kind(text)) < 2**31:
             raise argparse.ArgumentTypeError(f"must be above 0 and below 2^31, not {text}")

@@ -4,11 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+# The keys of a config's `model` section that decide which model is built, and their types.
 _KINDS = {"name": str, "revision": str, "overrides": dict, "lora": dict, "trust_remote_code": bool}
 _KINDS |= {"freeze_tower": bool, "with_tower": bool}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Add MODEL, --config and --revision, which `model_settings` reads."""
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help="a hub id, or a folder with a config.json")
     add("--config", metavar="FILE", help="of `lit-cp fit`, for its model's name, revision, overrides and LoRA")
@@ -16,7 +18,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def model_settings(parser: argparse.ArgumentParser, given: argparse.Namespace) -> dict[str, Any]:
-    """Those that are set, under their keys in the `model` section of a config. A flag wins over the file."""
+    """Return the settings that are given, under their keys in a config's `model` section. A flag wins over the file."""
     found = {} if given.config is None else _read(given.config)
     found |= {key: value for key, value in {"name": given.model, "revision": given.revision}.items() if value}
     if not found.get("name"):
@@ -25,6 +27,7 @@ def model_settings(parser: argparse.ArgumentParser, given: argparse.Namespace) -
 
 
 def _read(path: str) -> dict[str, Any]:
+    """Read the keys of `_KINDS` from a config's `model` section, with the YAML loader that `lit-cp fit` uses."""
     import yaml
     from jsonargparse import get_loader
 

@@ -1,4 +1,8 @@
-"""The flags and config keys of `lit-cp fit`, their defaults, and the Trainer that they describe."""
+"""The flags and config keys of `lit-cp fit`, their defaults, and the Trainer that they describe.
+
+It is a LightningCLI over `CausalLM` and `TextData`, which `lit-cp eval` uses too. Some defaults depend on the machine,
+on the launcher (torchrun or srun) or on other settings, and are filled in after parsing.
+"""
 
 import os
 from datetime import timedelta
@@ -34,7 +38,7 @@ class RunCheckpoint(ModelCheckpoint):
 
 
 class SaveConfig(SaveConfigCallback):
-    """config.yaml is the first thing that a job writes, so here it takes the run's folder for itself."""
+    """Writes config.yaml. That is a job's first write, so it first locks the run's folder against other jobs."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and isinstance(trainer.strategy, ContextParallelStrategy):
@@ -42,13 +46,15 @@ class SaveConfig(SaveConfigCallback):
         super().setup(trainer, pl_module, stage)
 
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """jsonargparse's own saving knows only some URLs."""
+        """Write the file to a path or any fsspec URL. jsonargparse's own saving knows only some URLs."""
         root = Location.of(trainer.default_root_dir)
         root.make_folder()
         (root / self.config_filename).write(self.parser.dump(self.config, skip_none=False).encode())
 
 
 class Progress(TQDMProgressBar):
+    """A progress bar that shows only the losses, the speed, the peak memory and the time left."""
+
     def get_metrics(self, trainer: Trainer, pl_module: Any) -> Any:
         shown = {"train_loss": "loss={:.3f}", "val_loss": "val={:.3f}", "tokens_per_second": "tokens/s={:,.0f}"}
         shown |= {"peak_memory_gb": "peak memory={:.2f} GB"}
@@ -62,6 +68,8 @@ class Progress(TQDMProgressBar):
 
 
 class Announcement(Callback):
+    """Prints, as training starts, the strategy's description of itself and any checkpoint that is resumed."""
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if isinstance(trainer.strategy, ContextParallelStrategy):
             trainer.print(trainer.strategy.describe(trainer.precision), flush=True)
@@ -70,8 +78,10 @@ class Announcement(Callback):
 
 
 class Parser(LightningArgumentParser):
+    """Lightning's parser, with errors in one line."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the seventy lines of usage."""
+        """Exit with the message alone, without the seventy lines of usage."""
         if self.exit_on_error:
             self.exit(2, f"{self.prog}: {one_line(message)}\n")
         super().error(message, ex)
@@ -79,6 +89,7 @@ class Parser(LightningArgumentParser):
 
 class FitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `checkpoint.*` and the flags for saving and resuming, and give the data the model's tokenizer."""
         parser.add_lightning_class_args(RunCheckpoint, "checkpoint")
         parser.set_defaults({"checkpoint.save_last": True, "checkpoint.save_top_k": 0})
         parser.add_argument(
@@ -97,7 +108,10 @@ class FitCLI(LightningCLI):
         parser.link_arguments("model.revision", "data.revision")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """`gather_bf16` is a default only under bf16-mixed on GPUs, and what is a default must be known to parse."""
+        """Parse, and parse again without the default `gather_bf16` if the run is not bf16-mixed on GPUs.
+
+        That default depends on parsed values, and afterwards it could not be told from a value that the user gave.
+        """
         super().parse_arguments(parser, args)
         trainer = self.config.trainer
         if torch.cuda.is_available() and (trainer.accelerator == "cpu" or trainer.precision not in _MIXED):
@@ -105,12 +119,13 @@ class FitCLI(LightningCLI):
             super().parse_arguments(parser, args)
 
     def before_instantiate_classes(self) -> None:
-        """Defaults that depend on other settings."""
+        """Fill in the defaults that depend on the machine, the launcher or other settings."""
         trainer, checkpoint = self.config.trainer, self.config.checkpoint
         for name in ("accumulate_grad_batches", "check_val_every_n_epoch"):  # Lightning would divide by them
             if trainer[name] is not None:
                 require_size(f"trainer.{name}", trainer[name], auto=False)
         on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
+        # The processes that torchrun or srun has started on this node. Without a launcher, Lightning starts them.
         tasks = os.environ.get("LOCAL_WORLD_SIZE") or (_under_srun() and os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
         if trainer.accelerator == "auto":
             trainer.accelerator = "cuda" if on_gpu else "cpu"
@@ -133,6 +148,7 @@ class FitCLI(LightningCLI):
             checkpoint.train_time_interval = timedelta(minutes=30)
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+        """Build the Trainer, with metrics.csv as its first logger, our callbacks, and saving in the background."""
         self.metrics = MetricsFile(config["default_root_dir"])
         if config["logger"] is not False:
             others = [] if config["logger"] in (None, True) else config["logger"]
@@ -153,16 +169,21 @@ class FitCLI(LightningCLI):
 
 
 def _strategy(gather_bf16: bool) -> dict[str, Any]:
+    """The default of `trainer.strategy`, in jsonargparse's form."""
     options = {"activation_checkpointing": "auto", "gather_bf16": gather_bf16}
     return {"class_path": "lit_cp.ContextParallelStrategy", "init_args": options}
 
 
 def _under_srun() -> bool:
+    """Whether srun started this process as a task. As in Lightning, a job named bash or interactive is a shell."""
     return "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
 
 
 def build(arguments: list[str], description: str | None) -> FitCLI:
-    """Nothing has run yet but constructors, so whatever they raise is about a setting."""
+    """Parse `arguments`, and build the Trainer, the module and the data module, without running them.
+
+    Only constructors run, so whatever they raise is about a setting. All but an OSError becomes a one-line ValueError.
+    """
     try:
         return _build(arguments, description)
     except OSError:

@@ -1,1 +1,14 @@
-"""Memory and time, without a GPU."""
+"""Estimate a training job's memory, traffic and step time from a model's config, without a GPU.
+
+Activation memory depends too much on the model and the options for a formula, so it is traced: the real sharded code
+runs as one rank, on fake tensors, which have shapes and no storage. Weights, traffic and time come from formulas.
+
+    estimator.py   the formulas, and the search for the degrees and options that fit
+    tracing.py     one forward and backward pass, counting the bytes that are alive
+    empty_rank.py  the sharded model that the pass runs on
+    stand_ins.py   its process groups, which send nothing, and kernels that only allocate
+    card.py        what an H100's attention kernels allocate
+    fused.py       what compiled code would save for backward
+
+A trace patches functions of lit_cp and torch for the whole process, so nothing may train in that process meanwhile.
+"""

@@ -24,14 +24,17 @@ from lit_cp.kernels.cudnn import CudnnKernel
 from lit_cp.kernels.torch_flash import TorchFlashKernel
 from lit_cp.plan.schedule import Call
 
-MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132  # an H100 SXM's
 _CAPABILITY = (9, 0)
 _FLASH_BLOCK = 128  # rows by which the flash kernel pads each sequence in its fp32 buffers
 
 
 @contextmanager
 def kernels(multiprocessors: int) -> Iterator[None]:
-    """Inside, attention launches what it would on a card with so many SMs. A dispatch mode must answer `OPERATORS`."""
+    """Make attention launch, inside the block, what it would on a GPU with so many SMs.
+
+    The launches call CUDA's operators, so a dispatch mode must answer them from `OPERATORS`.
+    """
     # New objects, since the executor remembers how each kernel divided a plan, and that depends on the card.
     installed = (CudnnKernel(), TorchFlashKernel(), flex.FlexKernel(), AllocatingKernel())
     with ExitStack() as stack:
@@ -47,9 +50,9 @@ def kernels(multiprocessors: int) -> Iterator[None]:
 
 
 class _DistinctLaunches(Ranking):
-    """Leaves out work that cannot raise the peak. Millions of tokens make thousands of launches that are alike.
+    """A ranking that skips launches which cannot raise the peak. Millions of tokens make thousands that are alike.
 
-    Two of each shape are kept, since the first may run before the totals exist, or before a ring sends.
+    Two of each shape are kept, since the first may run before the fp32 accumulators exist, or before a ring sends.
     """
 
     @cached_property
@@ -68,11 +71,15 @@ class _DistinctLaunches(Ranking):
 
 
 def _shape(call: Call) -> tuple[object, ...]:
-    """The same for calls that differ only in their place, or by a few rows. Rows that do not adjoin are copied."""
+    """A key that is equal for calls that differ only in their place, or by a few rows.
+
+    It tells contiguous rows from scattered ones, since those are copied before the launch.
+    """
     return call.window, *((len(side) // _FLASH_BLOCK, side.as_slice is None) for side in (call.q, call.k))
 
 
 def _ranking(installed: Sequence[Kernel], kind: Kind) -> Ranking:
+    """Rank the kernels that would take this kind of call on an H100, in their given order, with no timing."""
     on_card = kind._replace(device=torch.device("cuda", 0))
     with (
         mock.patch.object(torch.cuda, "get_device_capability", lambda device: _CAPABILITY),
@@ -83,11 +90,13 @@ def _ranking(installed: Sequence[Kernel], kind: Kind) -> Ranking:
 
 
 def _flash_forward(q: Tensor, *others: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    """`[tokens, heads, head_dim]`."""
+    """Allocate flash attention's output and log-sum-exp. `q` is `[tokens, heads, head_dim]`."""
     return torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32), None, None, None
 
 
 def _flash_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any, **options: Any) -> tuple[Tensor, ...]:
+    """Allocate flash attention's gradients. Its fp32 dQ is padded for each sequence, and in the head size."""
+    # `others` starts with the output, the log-sum-exp and the queries' cu_seqlens.
     sequences, head_dim = len(others[2]) - 1, q.shape[2]
     multiple = 32 if head_dim <= 128 else 64
     padded = (len(q) + _FLASH_BLOCK * sequences, q.shape[1], -(-head_dim // multiple) * multiple)
@@ -95,7 +104,7 @@ def _flash_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any,
 
 
 def _cudnn_forward(q: Tensor, *others: Any, **options: Any) -> tuple[Any, ...]:
-    """`[1, heads, tokens, head_dim]`."""
+    """Allocate cuDNN's output and log-sum-exp. `q` is `[1, heads, tokens, head_dim]`."""
     return torch.empty_like(q), q.new_empty(*q.shape[:3], 1, dtype=torch.float32), None, None, 0, 0, None, None, None
 
 
@@ -104,7 +113,11 @@ def _cudnn_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any,
 
 
 def _gradients(q: Tensor, k: Tensor, v: Tensor, dq_shape: tuple[int, ...], grouping: int) -> tuple[Tensor, ...]:
-    """Both kernels sum dQ in fp32, beside one value a row. Under GQA they make dK and dV for each query head first."""
+    """Allocate dQ, dK and dV while the kernel's workspace is alive, so that the peak counts both.
+
+    Both kernels sum dQ in fp32, beside one value a row. Under GQA, with `grouping` query heads for each KV head, they
+    make dK and dV for each query head first.
+    """
     workspace = [q.new_empty(*dq_shape[:-1], dq_shape[-1] + 1, dtype=torch.float32)]
     if grouping > 1:
         workspace += [x.new_empty(grouping, *x.shape) for x in (k, v)]
@@ -112,13 +125,14 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, dq_shape: tuple[int, ...], group
 
 
 def _flex(tensors: list[Tensor], *mask_and_softmax: Any) -> tuple[Tensor, ...]:
-    """FlexAttention's two passes need no workspace that grows with the head size."""
+    """Allocate the results of FlexAttention's forward or backward. No workspace grows with the head size."""
     q, k, v, *for_backward = tensors
     if for_backward:
         return tuple(torch.empty_like(x) for x in (q, k, v))
     return torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
+# Each takes its operator's arguments and returns as many results, with None or 0 for those that lit_cp does not read.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "aten::_flash_attention_forward": _flash_forward,
     "aten::_flash_attention_backward": _flash_backward,

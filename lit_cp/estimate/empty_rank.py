@@ -1,4 +1,9 @@
-"""One rank of a job, on tensors that have shapes and no storage. It runs the real sharded code, and sends nothing."""
+"""One rank of a job, on tensors that have shapes and no storage. It runs the real sharded code, and sends nothing.
+
+The model gets the same wrappers as in training, so a change to them shows in the estimate. What needs other ranks is
+replaced: tensor parallelism by a narrower model, expert parallelism by fewer experts, and the process groups by those
+of `stand_ins.py`. FSDP is left out, since `estimator.py` adds its memory by formula.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -33,15 +38,17 @@ Build = Callable[[PreTrainedConfig], PreTrainedModel]  # makes the model that is
 
 
 def causal_lm(config: PreTrainedConfig) -> PreTrainedModel:
+    """The default `Build`: the config's causal language model, with every weight trained."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
 def tensor_slice(config: PreTrainedConfig, ranks: int, build: Build = causal_lm) -> PreTrainedModel:
-    """A model, on the meta device, with one tensor-parallel rank's share of the heads and of a dense MLP."""
+    """Build a model, on the meta device, with one tensor-parallel rank's shard of the heads and of a dense MLP."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     if ranks > 1:
+        # Set it first, or the model would derive a larger head size from the fewer heads.
         text.head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         names = ["num_attention_heads", "num_key_value_heads"]
         names += ["intermediate_size"] if any(".mlp." in key for key in text.base_model_tp_plan or {}) else []
@@ -54,12 +61,17 @@ def tensor_slice(config: PreTrainedConfig, ranks: int, build: Build = causal_lm)
 def empty_rank(
     model: PreTrainedModel, setting: Setting, ring: int, ulysses: int, precision: str
 ) -> Iterator[ModelSpec]:
-    """Shards `model`, which is on the meta device, in place. It can be called inside the block."""
+    """Shard `model` in place as the first rank of a ring × Ulysses group, and yield its spec.
+
+    `model` is a `tensor_slice` on the meta device. Call it only inside the block, where attention, scans and the
+    experts' products are replaced by functions that need no values.
+    """
     if precision == "bf16-true" or setting.options.gather_bf16:
         materialize.cast(model, torch.bfloat16)
     spec = describe(model.train())
     options, on_gpu = setting.options, setting.sized_for == "cuda"
     ranks, experts = options.tensor_parallel_size, options.expert_parallel_size
+    # Expert parallelism: keep this rank's part of each stack of experts.
     for part in spec.routed:
         for name, whole in list(part.named_parameters()):
             setattr(part, name, nn.Parameter(whole[: len(whole) // experts], whole.requires_grad))
@@ -81,6 +93,7 @@ def empty_rank(
         for parameter in block.module.parameters():  # FSDP reduces a block's gradients away at once
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    # The fake tensors are CPU tensors, so choices that go by the device are made here for the one to be estimated.
     widens = cross_entropy.has_widening_product(torch.device(setting.sized_for or "cpu"))
     with ExitStack() as stack:
         for owner, name, stand_in in [
@@ -95,12 +108,16 @@ def empty_rank(
 
 
 def _as_one_expert(x: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
-    """Memory and work do not depend on the routing. Without storage, torch's own product takes only bf16."""
+    """Stand in for `F.grouped_mm`, by sending every row to the first expert.
+
+    Memory and work do not depend on the routing. Without storage, torch's own product takes only bf16.
+    """
     with torch.autocast("cpu", enabled=False):
         return x @ experts[0]
 
 
 def _drop_storage(model: nn.Module) -> None:
+    """Replace each parameter and buffer by a fake tensor of its shape and dtype. Tied weights stay tied."""
     made: dict[Tensor, Tensor] = {}
     like = torch_compat.without_storage((), torch.float32)
     for table in (table for module in model.modules() for table in torch_compat.tensor_tables(module)):

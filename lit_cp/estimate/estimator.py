@@ -1,4 +1,9 @@
-"""Estimate a job's peak memory, traffic and step time from a config, and search for the settings that fit."""
+"""Estimate a job's peak memory, traffic and step time from a config, and search for the settings that fit.
+
+A rank's peak is its traced activations (`tracing.py`), plus the weights, gradients, optimizer state and FSDP's buffers,
+which are counted. Time is arithmetic on the hardware's rates, and has not been compared with a GPU's. Traces are the
+slow part, so they are cached, and the searches rule out what they can without one.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +27,7 @@ from lit_cp.plan.degrees import divisors
 from lit_cp.plan.heads import STAGES
 from lit_cp.plan.traffic import Expected, Layer, traffic
 
-# Each rung saves more memory than the one before, and takes more time.
+# The memory options, in the order in which they are tried. Each rung saves more than the one before, and is slower.
 LADDER: tuple[dict[str, Any], ...] = (
     {},
     {"activation_checkpointing": "keep_attention"},
@@ -36,7 +41,10 @@ _NEAR = 0.015  # the share of the memory that the longest length may leave unuse
 
 @dataclass(frozen=True)
 class Hardware:
-    """Memory is in bytes, links in bytes a second for each device, and `flops` is the rate that is sustained."""
+    """The cluster that a job is estimated for.
+
+    Memory is in bytes, links are in bytes a second for each device, and `flops` is the rate that a device sustains.
+    """
 
     devices: int
     devices_per_node: int
@@ -52,9 +60,10 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one rank, and one step on one causal document for each data rank, with AdamW on what is trained.
+    """What one training step costs a rank, with one causal document for each data rank, and AdamW.
 
-    `peak` is the device's bytes and `host` the host's, of which `pinned` are page-locked.
+    `peak` is the device's bytes and `host` the host's, of which `pinned` are page-locked. `sent` is the bytes that the
+    rank sends. `tokens_per_second` alone is the whole job's.
     """
 
     options: Options
@@ -68,18 +77,23 @@ class Estimate:
 
 
 class _Weights(NamedTuple):
-    """Of one rank, before FSDP. Each pair is for the experts under expert parallelism, and for the rest."""
+    """The sizes of one rank's weights, after tensor and expert parallelism and before FSDP.
+
+    Each pair is for the experts under expert parallelism, and for the rest, since FSDP shards the two over different
+    numbers of ranks.
+    """
 
     parameters: tuple[float, float]
     trained: tuple[float, float]
-    shards: tuple[int, int]
-    stored: int  # bytes a parameter
-    gathered: int
+    shards: tuple[int, int]  # the ranks that FSDP shards them over
+    stored: int  # bytes a parameter, in its shard
+    gathered: int  # and once it is all-gathered
     root: int  # bytes that FSDP holds whole, outside the layers
     working: int  # and in all
     pinned: int  # bytes of the shards and their gradients under cpu_offload
 
     def held(self, each: float, each_trained: float) -> float:
+        """The values in a rank's shards, given `each` a parameter and `each_trained` more for a trained one."""
         return sum((each * p + each_trained * t) / n for p, t, n in zip(self.parameters, self.trained, self.shards))
 
     @property
@@ -89,17 +103,22 @@ class _Weights(NamedTuple):
 
     @property
     def moments(self) -> float:
+        """A rank's bytes of AdamW's two moments."""
         return self.stored * self.held(0, 2)
 
     @property
     def sent(self) -> float:
-        """Two gathers and a reduction."""
+        """The bytes that FSDP sends in a step: an all-gather in each pass, and the gradients' reduce-scatter."""
         parts = zip(self.parameters, self.trained, self.shards)
         return sum((2 * self.gathered * p + self.stored * t) * (n - 1) / n for p, t, n in parts)
 
 
 class Estimator:
-    """`build` makes the model as training would, with any adapters and frozen weights."""
+    """Estimates for one model on one cluster: of given options, or of the best that fit.
+
+    `build` makes the model as training would, with any adapters and frozen weights. A model with a mixer that runs on
+    gathered documents, or whose attention heads are not known, raises ValueError.
+    """
 
     def __init__(
         self,
@@ -130,6 +149,7 @@ class Estimator:
         return USABLE * self.hardware.memory - held - head_bytes(self._slice(options.tensor_parallel_size), tile)
 
     def _weights(self, options: Options) -> _Weights:
+        """Count a rank's weights under these options, with no trace."""
         tensor, experts, devices = options.tensor_parallel_size, options.expert_parallel_size, self.hardware.devices
         spec = self._slice(tensor)
         shards = (
@@ -160,7 +180,10 @@ class Estimator:
         return _Weights(sizes(parameters), sizes(trained), shards, stored, gathered, root, root + buffers, pinned)
 
     def estimate(self, options: Options, seq_len: int) -> Estimate:
-        """`options` gives the context, tensor and Ulysses sizes as numbers."""
+        """Estimate one step at `seq_len` tokens, whether or not it fits.
+
+        `options` must give the context, tensor and Ulysses sizes as numbers, and not as "auto".
+        """
         machine, context, ulysses = self.hardware, int(options.context_parallel_size), int(options.ulysses_size)
         on_device = replace(options, context_parallel_size="auto", cpu_offload=False)  # so that traces are shared
         activations = self._trace(
@@ -181,9 +204,16 @@ class Estimator:
         return Estimate(options, seq_len, peak, host, sent, seconds, speed, pinned)
 
     def _traffic_and_time(self, options: Options, seq_len: int, held: _Weights, offloaded: int) -> tuple[float, float]:
+        """The bytes that a rank sends in a step, and the step's seconds.
+
+        The ring's and FSDP's messages and the copies to the host overlap with compute, so the slowest of them counts.
+        Tensor and expert parallelism, one stage of Ulysses and an optimizer on the host add their time to that.
+        """
         machine, tensor, experts = self.hardware, options.tensor_parallel_size, options.expert_parallel_size
         context, ulysses = int(options.context_parallel_size), int(options.ulysses_size)
         spec, tokens, width = self._slice(tensor), -(-seq_len // context), 4 if self.precision == "32-true" else 2
+        # Whether backward runs attention's forward pass again. That repeats one of Ulysses' two exchanges, and one of
+        # the ring's three transfers (KV in each pass, and dKV).
         again = options.recomputes and options.activation_checkpointing != "keep_attention"
         attention = traffic(Layer(self.heads // tensor, self.kv_heads // tensor), context, ulysses)
         per_head = tokens * self.head_dim * width * sum(mixer.kind == "attention" for mixer in spec.mixers)
@@ -199,6 +229,8 @@ class Estimator:
         if options.sequence_parallel:  # tensor ranks share everything but the mixers that stay whole
             whole = (p for mixer in spec.mixers if mixer.kind != "attention" for p in mixer.module.parameters())
             active = (self._slice(1).active_parameters + (tensor - 1) * sum(map(torch.numel, whole))) / tensor
+        # FLOPs for each parameter and token: 2 forward, 2 for the input's gradient, 2 for a trained weight's, and 2 to
+        # recompute. Attention's backward costs 2.5 times its forward.
         flops = (4 + 2 * sum(held.trained) / sum(held.parameters) + 2 * options.recomputes) * active * tokens
         flops += (3.5 + again) * spec.attention_flops(seq_len) / context
         hidden = fetched / link(context * tensor) + held.sent / link(held.shards[1] * tensor)
@@ -209,12 +241,12 @@ class Estimator:
         return exchanged + fetched + reduced + dispatched + held.sent, seconds
 
     def load(self, estimate: Estimate) -> float:
-        """The fuller of device and host, as a share of what may be used."""
+        """How full the fuller of device and host is, as a fraction of what may be used. Up to 1 fits."""
         machine = self.hardware
         return max(estimate.peak / machine.memory, estimate.host * self._per_node / machine.host_memory) / USABLE
 
     def fitting(self, base: Options, seq_len: int) -> list[Estimate]:
-        """For each choice of degrees, the first rung that fits. Fastest first."""
+        """For each choice of degrees, estimate the first options of `LADDER` that fit `seq_len`. Fastest first."""
 
         def with_sizes(base: Options) -> Iterator[Estimate]:
             ladder = list(LADDER)
@@ -229,7 +261,7 @@ class Estimator:
         return self._search(base, with_sizes, lambda estimate: (estimate.tokens_per_second,))
 
     def longest(self, base: Options) -> list[Estimate]:
-        """With every device on one sequence, the longest for each rung. Longest first."""
+        """Find the longest sequence for each entry of `LADDER`, with every device on one sequence. Longest first."""
         guesses: dict[int, int] = {}
 
         def with_sizes(base: Options) -> Iterator[Estimate]:
@@ -247,7 +279,11 @@ class Estimator:
     def _search(
         self, base: Options, with_sizes: Callable[[Options], Iterator[Estimate]], merit: Callable[..., Any]
     ) -> list[Estimate]:
-        """Experts stay, or go over a node or the job. Larger tensor sizes are tried only while they help."""
+        """Collect the estimates that `with_sizes` gives for each tensor and expert size, highest `merit` first.
+
+        The expert sizes tried are 1, a node and the whole job, as far as they divide the experts; once something fits,
+        larger tensor sizes keep the best one. Those are tried only while each beats the ones before it.
+        """
         has_plan = any("colwise" in region.styles.values() for region in self._slice(1).regions)
         counts: list[Any] = [part.num_experts for part in self._slice(1).routed] or [1]
         experts = sorted({math.gcd(ranks, *counts) for ranks in (1, self._per_node, self.hardware.devices)})
@@ -272,12 +308,17 @@ class Estimator:
         return room / (2 * values) * int(options.context_parallel_size)
 
     def _longest(self, options: Options, guess: int | None) -> Estimate | None:
-        """Memory is nearly linear in length, so secants close in on the limit in two or three traces."""
+        """Find nearly the longest length that fits under `options`, starting at `guess`, or None if none does.
+
+        Memory is nearly linear in length, so the secant method closes in on the limit in two or three traces.
+        """
         unit, held = 1024 * int(options.context_parallel_size), self._weights(options)
         on_host = held.state * options.cpu_offload
         last, best = Estimate(options, 0, held.working + held.state - on_host, on_host, 0, 0, 0), None
+        # Lengths are in units of 1,024 tokens a rank. `fits` and `fails` bracket the limit, and close in at each trace.
         fits, fails = 0, int(min(self._bound(options), 2**31) // unit) + 1
         units = (guess or self._bound(options) / (16 if options.activation_offload else 3)) // unit
+        # The second test only stops the search at length 0, where the weights alone do not fit.
         while fails - fits > 1 and self.load(last) < 1 + last.seq_len:
             units = int(min(max(units, fits + 1), fails - 1))
             found = self.estimate(options, units * unit)
@@ -289,6 +330,7 @@ class Estimator:
         return best
 
     def _options(self, base: Options, context: int, rung: dict[str, Any]) -> Options:
+        """`base` with a context size, an entry of `LADDER`, and the Ulysses size that sends least."""
         tensor = base.tensor_parallel_size
         expected = Expected((Layer(self.heads // tensor, self.kv_heads // tensor),), self._per_node // tensor)
         ulysses = expected.cheapest(context, expected.ulysses_sizes(context))

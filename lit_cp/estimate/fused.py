@@ -26,7 +26,7 @@ Sources = dict[UntypedStorage, Tensor]
 
 
 class AssumedFusion(Fusion):
-    """Fuses the parts that training would, with no trial and no compiler."""
+    """A `Fusion` that takes the parts that training would fuse, with no self-check and no compiler."""
 
     def __init__(self) -> None:
         super().__init__(together=lambda value: [value], warn=lambda message: None)
@@ -40,6 +40,7 @@ class AssumedFusion(Fusion):
 
 
 def _as_if_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn` eagerly, but save for backward only what a compiled graph of it would."""
     graph = _Graph()
     try:
         with graph, saved_tensors_hooks(graph.pack, graph.unpack):
@@ -65,6 +66,7 @@ class _Graph(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        # Only the innermost saved-tensor hooks run, so ours must call those of activation checkpointing or offload.
         outer_hooks: tuple[Callable[..., Any], ...] = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
         self._outer_pack, self._outer_unpack = outer_hooks
         self._sources: WeakKeyDictionary[UntypedStorage, Sources] = WeakKeyDictionary()
@@ -82,7 +84,7 @@ class _Graph(TorchDispatchMode):
         return self._followed(op, args, kwargs or {})
 
     def _cast_once(self, op: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
-        """Autocast converts an input for each projection, and the compiler finds that these are all the same."""
+        """Reuse an earlier, equal cast of `x`. Autocast casts for each projection, and the compiler merges those."""
         casts, case = self._casts.setdefault(x.untyped_storage(), {}), repr((x.shape, x.stride(), options))
         if case not in casts:
             casts[case] = self._followed(op, (x,), options)
@@ -93,6 +95,7 @@ class _Graph(TorchDispatchMode):
         return x.untyped_storage() not in self._sources and not _is_weight(x)
 
     def _followed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator and, if backward could recompute it, record the sources of its results."""
         result = op(*args, **kwargs)
         if op.namespace != "aten" or op.is_view or op.overloadpacket.__name__.startswith(_NOT_RECOMPUTED):
             return result
@@ -105,9 +108,11 @@ class _Graph(TorchDispatchMode):
         return result
 
     def _sources_of(self, x: Tensor) -> Sources:
+        """The tensors from which `x` can be recomputed. One that cannot be is its own source."""
         return self._sources.get(x.untyped_storage(), {x.untyped_storage(): x})
 
     def pack(self, x: Tensor) -> _Packed:
+        """Save `x`, or its sources if those that are not saved yet take fewer bytes. Weights cost nothing."""
         if not has_no_storage(x):  # a mask's table, or an index
             return [self._save(x)], lambda value: value
         sources = self._sources_of(x)
@@ -130,7 +135,10 @@ class _Graph(TorchDispatchMode):
         return records, rebuild
 
     def unpack(self, packed: _Packed) -> Tensor:
-        """A compiled graph is one node to autograd, so all that it saved comes back as its backward starts."""
+        """Give back a tensor of the saved one's shape, strides and dtype.
+
+        A compiled graph is one node to autograd, so all that it saved comes back as its backward starts.
+        """
         for saved in list(self._saved.values()):
             if saved.value is None:
                 saved.value = self._outer_unpack(saved.packed)
@@ -140,6 +148,7 @@ class _Graph(TorchDispatchMode):
         return rebuild(records[0].value)
 
     def end_forward(self) -> None:
+        """Drop the forward pass's records, which would keep alive tensors that nothing has saved."""
         self._casts.clear()
         self._sources.clear()
         self._by_storage.clear()

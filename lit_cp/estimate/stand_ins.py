@@ -1,4 +1,8 @@
-"""Groups whose other ranks do not exist, and kernels that only allocate."""
+"""Groups whose other ranks do not exist, and kernels that only allocate.
+
+A trace needs sizes and not values. Each method here returns a tensor of the shape that the real collective or kernel
+would give, so that its memory is counted. The contents mean nothing.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +20,7 @@ _SCAN_CHUNK = 64  # tokens for which a GPU's scan kernel holds one state, and it
 
 
 class SilentGroup(ContextParallelGroup):
-    """The first rank of a group whose other ranks do not exist."""
+    """The first rank of a context-parallel group whose other ranks do not exist."""
 
     def __init__(self, size: int, ulysses_size: int, fp8: bool) -> None:
         super().__init__(fp8=fp8)
@@ -27,6 +31,7 @@ class SilentGroup(ContextParallelGroup):
         return x
 
     def route(self, sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]]) -> list[list[Tensor]]:
+        # A sum of no elements ties each result to what was sent, so that backward reaches the senders.
         ties = [torch.cat([x.flatten()[:0] for x in by_rank]).sum() for by_rank in zip(*sends)]
         return [[tie.expand(own[index]).clone() for own in shapes] for index, tie in enumerate(ties)]
 
@@ -38,11 +43,13 @@ class SilentGroup(ContextParallelGroup):
 
 
 class SilentRows(SequenceGroup):
+    """The first rank of a sequence-parallel group whose other ranks do not exist."""
+
     def __init__(self, size: int, on_gpu: bool) -> None:
         self.size, self.rank, self._on_gpu = size, 0, on_gpu
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """NCCL's needs no room but its result."""
+        """On a GPU, allocate only the result, as NCCL does. On a CPU, run the real all-to-all and sum."""
         return x.new_empty(len(x) // self.size, *x.shape[1:]) if self._on_gpu else super().reduce_scatter(x)
 
     def total(self, x: Tensor) -> Tensor:
@@ -56,7 +63,7 @@ class SilentRows(SequenceGroup):
 
 
 class SilentExperts(ExpertGroup):
-    """The load is even: a rank gets as many rows as it sends."""
+    """The first rank of an expert-parallel group with an even load: it gets as many rows as it sends."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rank = size, 0
@@ -69,7 +76,10 @@ class SilentExperts(ExpertGroup):
 
 
 class AllocatingScan(torch.autograd.Function):
-    """Of q, k, v, g and beta, or of x, dt, B and C. Returns the output and the final states."""
+    """A scan that only allocates its output and final states, and in backward its gradients and workspace.
+
+    It takes the delta rules' five tensors (q, k, v, g and beta) or Mamba-2's four (x, dt, B and C).
+    """
 
     @staticmethod
     def forward(ctx: Any, on_gpu: bool, runs: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,6 +96,8 @@ class AllocatingScan(torch.autograd.Function):
 
 
 class AllocatingKernel(Kernel):
+    """An attention kernel that takes any call, and allocates its results with no workspace."""
+
     name = "allocating"
 
     def supports(self, *options: Any) -> bool:  # type: ignore[override]

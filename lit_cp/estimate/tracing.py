@@ -1,4 +1,9 @@
-"""One rank's activation memory, from running the real sharded code on tensors that have shapes and no storage."""
+"""One rank's activation memory, from running the real sharded code on tensors that have shapes and no storage.
+
+A dispatch mode adds up each storage that an operator makes, and takes it off when it is freed. Running every layer,
+tile and ring step would take too long, so the trace skips those that repeat an earlier one. Whatever is skipped must
+either leave the peak as it is, or be added back afterwards.
+"""
 
 import copy
 import weakref
@@ -37,7 +42,10 @@ _MAY_COPY = {"to", "contiguous", "flatten", "reshape"}
 
 @dataclass(frozen=True)
 class Activations:
-    """In bytes. `peak` includes the gradients of parameters outside the blocks."""
+    """A trace's result, in bytes: the device's peak, and what is offloaded to the host.
+
+    `peak` includes the gradients of parameters outside the blocks.
+    """
 
     peak: int
     offloaded: int
@@ -54,10 +62,11 @@ def trace(
     multiprocessors: int,
     needs: dict[object, Any],
 ) -> Activations:
-    """For one document with `tokens` tokens on each rank. The model is on the meta device, and stays as it is.
+    """Trace a forward and backward pass over one document, with `tokens` tokens on each rank.
 
-    One layer of each kind is run, and each further one keeps what the first of its kind kept. Likewise, two tiles show
-    the peak of any number, and four ring steps that of any ring. `needs` remembers attention's between traces.
+    The spec's model is on the meta device, and stays as it is. One layer of each kind is run, and each further one is
+    taken to keep what the first of its kind kept. Likewise, two tiles show the peak of any number, and four ring steps
+    that of any ring. `needs` caches attention's working memory between traces.
     """
     model, kinds = _first_layers(spec)
     ring = min(ring, 4)
@@ -92,19 +101,24 @@ def trace(
             with torch.autocast("cpu", enabled=precision == "bf16-mixed", cache_enabled=False):
                 total = model(input_ids=ids, labels=ids).loss
             total.backward()
+    # `marks` has the device's and the host's bytes before and after each layer. The differences are what it keeps.
     kept, offloaded = ([after[i] - before[i] for before, after in zip(marks[::2], marks[1::2])] for i in (0, 1))
     further = 0 if options.activation_offload else sum(kept[kind] for at, kind in enumerate(kinds) if at != kind)
     return Activations(counter.peak + further, sum(offloaded[kind] for kind in kinds))
 
 
 def _fetch_ahead(held: list[Tensor], layer: object, inputs: object, out: Any) -> None:
-    """The first layer stands for later ones too, during whose backward the input of the layer before comes back."""
+    """A forward hook that allocates, in backward, the input that activation offload would prefetch.
+
+    The first layer stands for later ones too, during whose backward the input of the layer before comes back.
+    """
     hidden = out[0] if isinstance(out, tuple) else out
     if hidden.requires_grad and hidden.nbytes <= LARGEST_AHEAD:
         hidden.register_hook(lambda grad: held.append(torch.empty_like(grad)))
 
 
 def _first_of_kind(results: dict[int, Any], kind: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a layer, and keep what it returns beside its hidden states, for `_skipped`."""
     out = forward(*args, **kwargs)
     results[kind] = out[1:] if isinstance(out, tuple) else None
     return out
@@ -113,11 +127,15 @@ def _first_of_kind(results: dict[int, Any], kind: int, forward: Any, /, *args: A
 def _skipped(
     results: dict[int, Any], kind: int, forward: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
+    """Stand in for a layer like one that has run: return its input, in the form of that one's result."""
     return hidden_states if results[kind] is None else (hidden_states, *results[kind])
 
 
 def _first_layers(spec: ModelSpec) -> tuple[Any, list[int]]:
-    """A copy that ends once it has every kind of layer, and for each of the model's layers the first that is alike."""
+    """Copy the model up to its last new kind of layer.
+
+    Also returns, for each layer of the whole model, the index of the first that is alike.
+    """
     blocks = [block.kind for stack in spec.stacks for block in stack]
     kinds, model = [blocks.index(kind) for kind in blocks], structure(spec.model)
     for _, stack in outermost(model, is_stack):
@@ -135,7 +153,7 @@ class _LiveBytes(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or layers would not be fused under it."""
+        """Let torch.compile work under this mode. Otherwise layers would not be fused."""
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,6 +168,7 @@ class _LiveBytes(TorchDispatchMode):
             return kept_or_computed(lambda: self._attention(operator.compute_forward, args))
 
     def _counted(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator, and count each result whose storage is not one of its inputs'."""
         if op.name() in _IN_PLACE and has_no_storage(args[0]):
             return args[0]
         result = op(*args, **kwargs)
@@ -163,7 +182,10 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
     def _attention(self, run: Any, args: tuple[Any, ...]) -> Any:
-        """Look inside, at the executor's own buffers. A call like an earlier one needs as much again."""
+        """Run the inside of lit_cp's attention operator, so that the executor's own buffers are counted.
+
+        A call like an earlier one is not run again: it needs as much above the live bytes as that one did.
+        """
         settings = operator.Settings(*args[-len(operator.Settings._fields) :])
         group = GROUPS[settings.group]
         sizes = (
@@ -186,5 +208,6 @@ class _LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
     def allocate_on_host(self, size: int) -> Allocation:
+        """Stand in for `Arena.allocate`: count the bytes, and hold none."""
         self.on_host += size
         return Allocation([])

@@ -1,4 +1,9 @@
-"""What the built-in modules share: the model, the optimizer and its schedule."""
+"""The base of the built-in LightningModule: the model, the optimizer and its schedule.
+
+The constructor checks the settings and reads only the config, so that a mistake shows before any rank is started. The
+model is built in `configure_model`, once the strategy is known. jsonargparse turns the constructor's arguments into the
+`model.*` flags of `lit-cp fit`, and takes their help from the class's `Args:` section.
+"""
 
 import math
 from dataclasses import fields
@@ -25,14 +30,16 @@ _ADAMW = "AdamW"
 
 
 class FineTuned(LightningModule):
-    """By default it trains with AdamW: a linear warm-up, a constant rate, then a linear decay.
+    """A LightningModule that builds a Hugging Face model, its optimizer and its schedule. A subclass adds the steps.
+
+    By default it trains with AdamW: a linear warm-up, a constant rate, then a linear decay.
 
     Args:
         name: a hub id or a folder. By default a tiny Llama with fresh weights and a byte tokenizer.
         lr: the peak learning rate. By default 2e-5, or 2e-4 with LoRA, or 3e-3 for the tiny Llama.
         weight_decay: applied to matrices, and not to norms or biases.
         warmup_steps: steps over which the rate rises.
-        decay_fraction: the share of the later steps over which it falls to a tenth.
+        decay_fraction: the fraction of the later steps over which it falls to a tenth.
         overrides: changes to the model's config, such as rope_parameters for a longer context.
         lora: arguments of peft's LoraConfig, such as {r: 16}. By default every weight is trained.
         trust_remote_code: run code that comes with the model.
@@ -92,9 +99,13 @@ class FineTuned(LightningModule):
 
     @property
     def lit_cp_settings(self) -> dict[str, Any]:
-        """Named on resume if they have changed. The strategy compares the model's name, config and adapters itself."""
+        """The settings that a resumed run compares with its checkpoint's, naming those that have changed.
+
+        The keys are the warning's words. The strategy compares the model's name, config and adapters itself.
+        """
         names = ("revision", "warmup_steps", "decay_fraction", "dpo_beta", "optimizer", "schedule", "freeze_tower")
         settings = {f"model.{name}": getattr(self, name, None) for name in names}
+        # Lightning restores the optimizer's and a scheduler class's state, so changes to these do not take effect.
         restored = ["optimizer_args", *(["schedule_args", "lr", "weight_decay"] if is_class(self.schedule) else [])]
         if not is_class(self.schedule):
             settings["model.schedule_args"] = self.schedule_args
@@ -102,13 +113,14 @@ class FineTuned(LightningModule):
 
     @property
     def has_trainer(self) -> bool:
-        """Not in `load_from_checkpoint`."""
+        """Whether a Trainer is attached. In `load_from_checkpoint` none is."""
         try:
             return self.trainer is not None
         except RuntimeError:
             return False
 
     def configure_model(self) -> None:
+        """Build the model, once. Under lit_cp's strategy its weights are left to be read by shards, if they can be."""
         if hasattr(self, "model"):
             return
         in_shards = self.has_trainer and isinstance(self.trainer.strategy, ContextParallelStrategy)
@@ -130,13 +142,14 @@ class FineTuned(LightningModule):
             self._model_files = companions.of_model(self.name, commit_of(self.config) or self.revision)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """So that an export needs nothing of the base model."""
+        """Add the base model's small files, so that an export needs nothing else, and what rebuilds this module."""
         checkpoint[companions.KEY] = {"model": self._model_files}
         needed = {name: getattr(self, name) for name in ("name", "overrides", "lora", "revision", "with_tower")}
         checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, needed)  # by load_from_checkpoint
         checkpoint["optimised_by"] = self._optimised_by
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse to resume training from the state of another optimizer or scheduler class."""
         saved = checkpoint.get("optimised_by", [_ADAMW, None])
         if self.has_trainer and self.trainer.state.fn == "fit" and saved != self._optimised_by:
             raise ValueError(
@@ -146,14 +159,17 @@ class FineTuned(LightningModule):
 
     @property
     def _optimised_by(self) -> list[str | None]:
+        """The optimizer's name and any scheduler class's, which decide what state a checkpoint holds."""
         return [self.optimizer.removeprefix("torch.optim."), self.schedule if is_class(self.schedule) else None]
 
     def configure_optimizers(self) -> Any:
+        """Build the optimizer, and a schedule over the run's length that moves at every step."""
         optimizer, schedule = self._optimise(self.model, self.trainer.estimated_stepping_batches)
         self.meter.watch(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _optimise(self, model: nn.Module, steps: float) -> tuple[Optimizer, Any]:
+        """Build the optimizer of `model`'s parameters, and its schedule for a run of `steps` steps."""
         optimizer = build_optimizer(model, self.optimizer, self.optimizer_args, self.lr, self.weight_decay)
         if self.schedule is not None:
             return optimizer, named_schedule(optimizer, self.schedule, self.schedule_args, steps, self.warmup_steps)
@@ -167,6 +183,7 @@ def _require_not_negative(name: str, value: float) -> None:
 
 
 def _require_lora_keys(lora: dict[str, Any]) -> None:
+    """Refuse a key that peft's LoraConfig lacks, and suggest the nearest that it has."""
     from peft import LoraConfig
 
     known = [field.name for field in fields(LoraConfig)]

@@ -1,4 +1,8 @@
-"""The row of figures that each optimizer step adds to metrics.csv and the progress bar."""
+"""The row of figures that each optimizer step adds to metrics.csv and the progress bar.
+
+Each value that is read from a GPU makes the host wait for it. So a step's sums stay on the device through gradient
+accumulation, and are reduced over the ranks and read together, once, after the optimizer's step.
+"""
 
 import resource
 import sys
@@ -16,28 +20,39 @@ from lit_cp.strategy.trainer import ContextParallelStrategy
 
 
 class StepMeter:
-    """A training step calls `start` before its forward pass, and `add` after it."""
+    """Logs each optimizer step's loss, tokens a second, peak memory, gradient norm, MFU and expert load.
+
+    A training step calls `start` before its forward pass, and `add` after it.
+    """
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self._totals: list[Tensor] = []  # for each batch of this step: summed loss, its weight, tokens, needed FLOPs
 
     def watch(self, optimizer: Optimizer) -> None:
+        """Log a row after each of the optimizer's steps."""
         optimizer.register_step_post_hook(lambda *_: self._log(optimizer))
 
     def start(self) -> None:
+        """Start the clock, if this is the first batch of an optimizer step."""
         if not self._totals:
             self._started = time.perf_counter()
 
     def add(self, loss: Tensor, weight: Tensor, positions: Tensor) -> None:
-        """`loss` is a mean over `weight` things. `positions` holds each token's place in its document."""
+        """Count one batch, whose `loss` is a mean over `weight` tokens or pairs.
+
+        `positions` holds each token's place in its document, from which attention's FLOPs follow.
+        """
         tokens, strategy = weight.new_full((), positions.numel()), self._module.trainer.strategy
         models = strategy.sharded.language_models if isinstance(strategy, ContextParallelStrategy) else []
         flops = models[0].training_flops(positions) if models else 0 * tokens
         self._totals.append(torch.stack([loss.detach() * weight, weight, tokens, flops]))
 
     def _log(self, optimizer: Optimizer) -> None:
-        """Logged here and at once, so that the row is on disk before any checkpoint of this step is."""
+        """Reduce the step's sums and log them. It is a collective.
+
+        The row goes straight to the loggers, so that it is on disk before any checkpoint of this step is.
+        """
         module, trainer = self._module, self._module.trainer
         strategy = trainer.strategy
         on_device = {"totals": strategy.reduce(torch.stack(self._totals).sum(0), reduce_op="sum")}
@@ -70,7 +85,7 @@ class StepMeter:
 
 @cache
 def peak_flops(device: torch.device, in_16_bits: bool) -> float:
-    """A card's published rate. For a CPU or an unknown card, the best that a matrix product reaches on it."""
+    """A device's peak FLOPs a second: the published rate or, for a CPU or an unknown card, a timed matmul's."""
     dtype = torch.bfloat16 if in_16_bits else torch.float32
     if published := get_available_flops(device, dtype):
         return published
@@ -85,6 +100,7 @@ def peak_flops(device: torch.device, in_16_bits: bool) -> float:
 
 
 def _peak_memory(device: torch.device) -> int:
+    """The most bytes held since the process began: in a GPU's tensors, or on a CPU the resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

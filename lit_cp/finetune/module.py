@@ -1,4 +1,8 @@
-"""The built-in LightningModule: a Hugging Face causal language model, whole or with LoRA."""
+"""The built-in LightningModule: a Hugging Face causal language model, whole or with LoRA.
+
+The batch decides the objective: next-token cross-entropy, or DPO if it has a `rejected` mask. The steps see whole
+sequences and do no sharding of their own; the strategy does that inside the model.
+"""
 
 import copy
 import math
@@ -19,7 +23,7 @@ Batch = dict[str, Tensor]
 
 
 class CausalLM(FineTuned):
-    """Learns each labelled token from those before it or, from preference pairs, to prefer the chosen answer.
+    """Trains a Hugging Face causal language model: to predict the next token or, on preference pairs, by DPO.
 
     Args:
         dpo_beta: with preference pairs, how closely the model is held to the one that it started as.
@@ -37,6 +41,7 @@ class CausalLM(FineTuned):
         self.initial_metrics: dict[str, float] = {}  # of a whole validation before the first step
 
     def configure_model(self) -> None:
+        """Build the model and, if the data has preference pairs, a frozen copy of it as DPO's reference."""
         if hasattr(self, "model"):
             return
         super().configure_model()
@@ -46,7 +51,7 @@ class CausalLM(FineTuned):
             self.weight_loss_by_tokens, self._reference_is_new = False, True
 
     def on_fit_start(self) -> None:
-        """Weights that come from no file were drawn apart for the two copies."""
+        """Give a new reference the model's weights. Those that come from no file were drawn apart for the two."""
         super().on_fit_start()
         if self._reference_is_new and self.trainer.ckpt_path is None:
             for ours, theirs in zip(self.model.parameters(), self.reference.parameters(), strict=True):
@@ -54,6 +59,7 @@ class CausalLM(FineTuned):
         self._reference_is_new = False
 
     def training_step(self, batch: Batch) -> Tensor:
+        """Return the mean loss: over the tokens in the loss mask or, for DPO, over the pairs."""
         self.meter.start()
         labels = batch["labels"]
         if "rejected" in batch:
@@ -67,11 +73,12 @@ class CausalLM(FineTuned):
         return loss
 
     def on_validation_epoch_start(self) -> None:
+        # For each range of positions: the summed loss, and the number of tokens in the loss mask.
         self._by_position = torch.zeros(2, len(positions.ENDS), dtype=torch.float64, device=self.device)
         self._by_pair = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, preferred, pairs
 
     def validation_step(self, batch: Batch) -> None:
-        """Of a pair, only the chosen answer counts towards the loss by position."""
+        """Add the batch to the sums by position and by pair. Only a pair's chosen answer counts by position."""
         log_probs, is_labelled = _log_probs(self.model, batch), batch["labels"] != IGNORED
         if "rejected" in batch:
             is_labelled &= ~batch["rejected"]
@@ -82,6 +89,11 @@ class CausalLM(FineTuned):
             self._by_pair += torch.stack(each).sum(1)
 
     def on_validation_epoch_end(self) -> None:
+        """Add up the ranks' sums and log their means, so that each token or pair weighs the same in any batch.
+
+        A sanity check over all the data before the first step is kept as `initial_metrics`, and logged with each later
+        validation.
+        """
         losses, self.labels_by_position = self.trainer.strategy.reduce(self._by_position, reduce_op="sum").tolist()
         pair_loss, preferred, pairs = self.trainer.strategy.reduce(self._by_pair, reduce_op="sum").tolist()
         ranges = zip(positions.ENDS, losses, self.labels_by_position)
@@ -107,6 +119,7 @@ class CausalLM(FineTuned):
             checkpoint["state_dict"] = {k: x for k, x in checkpoint["state_dict"].items() if k.startswith("model.")}
 
     def _margins(self, batch: Batch, log_probs: Tensor) -> Tensor:
+        """For each pair, how much more the chosen answer has gained on the reference than the rejected one."""
         if not hasattr(self, "reference"):
             raise ValueError("To train on preference pairs, give their TextData to the Trainer as its datamodule.")
         with torch.no_grad():
@@ -115,4 +128,5 @@ class CausalLM(FineTuned):
 
 
 def _log_probs(model: nn.Module, batch: Batch) -> Tensor:
+    """Each label's log-probability, as `[batch, tokens]`, with 0 where it is masked."""
     return token_log_probs(model(**model_inputs(model, batch)), batch["labels"])

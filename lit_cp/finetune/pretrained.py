@@ -1,4 +1,9 @@
-"""Configs, models and tokenizers, by hub id or folder. With no name they are the built-in ones, with no download."""
+"""Configs, models and tokenizers, by hub id or folder. With no name they are the built-in ones, with no download.
+
+A large model must never be whole on one rank. So it is built on the meta device, and carries its name and hub commit,
+from which the strategy reads each rank's shards. The config, the model's code and the weights all come from one commit,
+even if the branch moves meanwhile.
+"""
 
 import copy
 import warnings
@@ -48,9 +53,11 @@ def load_config(
     *,
     revision: str | None = None,
 ) -> PreTrainedConfig:
-    """`overrides` replace the config's values; one that is a dict, such as rope_parameters, is merged into it.
+    """Load a model's config from a hub id or a folder. With `name=None` it is the built-in tiny Llama's.
 
-    The config remembers the commit that `revision` stood for, and the weights are read at that commit.
+    `overrides` replace the config's values; one that is a dict, such as `rope_parameters`, is merged into the old one.
+    The config remembers the commit that `revision` stood for, and the weights are read at that commit. An override that
+    the config lacks, or a quantisation that lit_cp cannot read, raises `ValueError`.
     """
     if revision is not None and (name is None or Path(name).exists()):
         _warn(f"revision={revision!r} has no effect, since {name or 'the built-in model'} is not a hub id.")
@@ -69,11 +76,12 @@ def load_config(
         except ValueError as error:  # an unknown model type, or code that is not trusted
             raise ValueError(f"Cannot load {name}: {error}") from error
     _override(config, overrides or {})
-    quantisation(config, name or "The model")
+    quantisation(config, name or "The model")  # refuses a method that cannot be read, before any weight is downloaded
     return config
 
 
 def _read_config(name: str, trust_remote_code: bool, revision: str | None, local_files_only: bool) -> PreTrainedConfig:
+    """Resolve `revision` to a commit, read the config at that commit, and record the commit on it."""
     commit = None
     if not Path(name).exists():
         commit = transformers_compat.commit_in(
@@ -87,6 +95,7 @@ def _read_config(name: str, trust_remote_code: bool, revision: str | None, local
 
 
 def _override(config: PreTrainedConfig, overrides: Mapping[str, object]) -> None:
+    """Apply `overrides` in place. In a composite config, the text model's setting comes before the outer one."""
     text = config.get_text_config()
     for key, value in overrides.items():
         owner = text if hasattr(text, key) else config
@@ -107,10 +116,11 @@ def build_model(
     *,
     with_tower: bool = False,
 ) -> PreTrainedModel:
-    """The model to train, inside peft's wrapper if there is `lora`.
+    """Build the model to train, inside peft's wrapper if there is `lora`.
 
-    With `in_shards` its weights are left for the strategy to read or make. With `with_tower` a vision-language model
-    is built whole, even if AutoModelForCausalLM would take only its text part.
+    With `in_shards` its weights are left on the meta device, for the strategy to read or make, unless it is the tiny
+    Llama or its LoRA starts from the base weights. With `with_tower` a vision-language model keeps its vision encoder,
+    even if AutoModelForCausalLM would take only its text part.
     """
     config = copy.copy(config)
     config.name_or_path = name or ""
@@ -133,7 +143,12 @@ def build_model(
 def empty_model(
     config: PreTrainedConfig, trust_remote_code: bool = False, *, with_tower: bool = False
 ) -> PreTrainedModel:
-    """On the meta device, in fp32, with a copy of `config`. Under a strategy each rank then reads only its shards."""
+    """Build a config's model on the meta device, so that under the strategy each rank reads only its own shards.
+
+    The model is in fp32, and has a copy of `config`. Its weights will come from the hub id or folder that the config
+    was loaded from; if there is none, they are drawn fresh. With `with_tower` a vision-language model keeps its vision
+    encoder, even if `AutoModelForCausalLM` would take only its text part.
+    """
     auto = _auto_class(config, with_tower)
     name, commit = config.name_or_path, transformers_compat.commit_of(config)
     quantisation(config, name or "The model")
@@ -154,6 +169,7 @@ def empty_model(
 
 
 def _auto_class(config: PreTrainedConfig, with_tower: bool) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    """Choose transformers' auto class: the vision-language one if it is asked for, or if there is no causal one."""
     sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False)
     code = getattr(config, "auto_map", None) or {}
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or AutoModelForCausalLM.__name__ in code
@@ -167,6 +183,7 @@ def _auto_class(config: PreTrainedConfig, with_tower: bool) -> type[AutoModelFor
 
 
 def has_vision_encoder(model: nn.Module) -> bool:
+    """Whether any part of the model turns images into features."""
     return any(hasattr(type(part), "get_image_features") for part in model.modules())
 
 
@@ -182,7 +199,10 @@ def freeze_vision_encoders(model: nn.Module) -> None:
 
 
 def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:
-    """Once it has been fetched, its class is registered, and `from_config` takes no `code_revision`."""
+    """Whether the model's class is remote code in its own repository, which has not been fetched yet.
+
+    Once it has been fetched, its class is registered, and `from_config` takes no `code_revision`.
+    """
     reference = (getattr(config, "auto_map", None) or {}).get(AutoModelForCausalLM.__name__)
     known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), PreTrainedModel)
     return reference is not None and "--" not in reference and known.__module__.startswith("transformers.")
@@ -191,6 +211,7 @@ def _needs_code_from_its_repository(config: PreTrainedConfig) -> bool:
 def _whole_model(
     name: str | None, config: PreTrainedConfig, trust_remote_code: bool, with_tower: bool
 ) -> PreTrainedModel:
+    """Load all the weights on this rank, in fp32. A checkpoint that lacks a parameter is refused."""
     if name is None or quantisation(config, name):
         fill_whole(model := empty_model(config, trust_remote_code, with_tower=with_tower))
         return model
@@ -207,7 +228,10 @@ def _whole_model(
 
 
 def add_lora(model: PreTrainedModel, lora: Mapping[str, object] | None) -> PreTrainedModel:
-    """To a model on the meta device, in place. Returns it without peft's wrapper, as the strategy would find it."""
+    """Add LoRA adapters, in place, to a model on the meta device.
+
+    Returns it without peft's wrapper, as the strategy would find it.
+    """
     if lora is not None:
         with torch.device("meta"):
             _with_lora(model, _lora_config(lora))
@@ -225,6 +249,7 @@ def _lora_config(lora: Mapping[str, object]) -> "LoraConfig":
 
 
 def _with_lora(model: PreTrainedModel, settings: "LoraConfig | None") -> PreTrainedModel:
+    """Add the adapters and return peft's wrapper. It warns if `all-linear` leaves a mixture's experts frozen."""
     if settings is None:
         return model
     from peft import get_peft_model
@@ -254,6 +279,7 @@ def _frozen_experts(model: nn.Module) -> list[str]:
 def load_tokenizer(
     name: str | None, trust_remote_code: bool = False, *, revision: str | None = None
 ) -> PreTrainedTokenizerBase:
+    """Load a tokenizer from a hub id or a folder. With `name=None` it is `byte_tokenizer()`."""
     if name is None:
         return byte_tokenizer()
     _require_model(name)
@@ -266,7 +292,7 @@ def load_tokenizer(
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """One token a byte of UTF-8, and one that ends a document."""
+    """Make a tokenizer that needs no download: a token for each byte of UTF-8, and one that ends a document."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -275,6 +301,7 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def _require_model(name: str) -> None:
+    """Refuse a local path that holds no model, which transformers would report as a bad hub id or config."""
     path = Path(name)
     looks_local = path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2
     if path.is_dir() and not (path / "config.json").exists():
