@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from lit_cp.context.layout import Layout
 from lit_cp.distributed.collectives import Route, all_reduce
 from lit_cp.distributed.exchange import Post, Shape, ToAll, ToPeers, nowhere
 from lit_cp.distributed.groups import split
-from lit_cp.distributed.rank_sync import agree
+from lit_cp.distributed.rank_sync import agree, gather_objects
+from lit_cp.kernels import occupancy
 from lit_cp.kernels.choose import require_kernel_name
 from lit_cp.plan.degrees import require_size, require_ulysses_fits
 from lit_cp.plan.traffic import Expected, Layer
@@ -66,6 +68,7 @@ class ContextParallelGroup:
         require_kernel_name(kernel)
         self.fp8, self.kernel, self.expected = fp8, kernel, Expected()
         self._posts: dict[tuple[str, int], ToPeers] = {}
+        self._wave_rows: dict[str, int] = {}  # for each type of device
         if heads is not None:
             if not isinstance(heads, Sequence) or len(heads) != 2:
                 raise ValueError(f"heads must be the numbers of query and KV heads, such as (32, 8), not {heads!r}.")
@@ -144,6 +147,17 @@ class ContextParallelGroup:
         """Raise on every rank if `facts` differ between them."""
         if self.size > 1:
             agree(self.process_group, facts, SAME_CALLS)
+
+    def wave_rows(self, device: torch.device) -> int:
+        """The rows that fill the group's largest card. All ranks must make the first call together.
+
+        Ulysses' stages are sized by it, and ranks with unlike cards must still exchange in the same stages.
+        """
+        if device.type not in self._wave_rows:
+            own = occupancy.wave_rows(device)
+            everyones = [own] if self.process_group is None else gather_objects(own, self.process_group)
+            self._wave_rows[device.type] = max(everyones)
+        return self._wave_rows[device.type]
 
     def posts(self, ulysses_size: int) -> tuple[Post, Post]:
         """Return the ring's and Ulysses' transports. All ranks must make the first call with each size together.

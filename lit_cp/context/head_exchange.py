@@ -17,7 +17,6 @@ from torch import Tensor
 
 from lit_cp.context.ring import Ring, Saved, sink_gradient
 from lit_cp.distributed.exchange import Exchange, Post
-from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import accumulation_dtype
 from lit_cp.kernels.totals import Sum
 from lit_cp.plan import heads as head_plan
@@ -45,6 +44,7 @@ class HeadExchange:
     tokens: int
     heads: int
     kv_heads: int
+    wave_rows: int  # that fill the device; the same on all ranks
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Saved]:
         """Return the output by token, and what backward needs by head."""
@@ -132,7 +132,7 @@ class HeadExchange:
             sends = self._split_heads(inputs, [(stage.q, stage.arriving) for stage in by_rank])
             return targets, start(sends, self._split_tokens(targets))
 
-        stages = self._stages(inputs[0].device)
+        stages = self._stages()
         (arriving, arrive), leave = fetch(stages[0]), lambda: None
         for index, by_rank in enumerate(stages):
             arrive()
@@ -146,11 +146,11 @@ class HeadExchange:
             del sends
         leave()
 
-    def _stages(self, device: torch.device) -> tuple[tuple[Stage, ...], ...]:
+    def _stages(self) -> tuple[tuple[Stage, ...], ...]:
         """`[stage][rank]`. They are the same all around a ring, whose ranks exchange keys stage by stage."""
         ranks, plan, has_ring = self.ring.stride, self.ring.plan, self.ring.size > self.ring.stride
-        most_heads, wave_rows = len(self._shares[0].q), occupancy.wave_rows(device)
-        count = head_plan.stage_count(most_heads, plan.mean_tokens, plan.mean_keys, wave_rows)
+        most_heads = len(self._shares[0].q)
+        count = head_plan.stage_count(most_heads, plan.mean_tokens, plan.mean_keys, self.wave_rows)
         return head_plan.stages(self.heads, self.kv_heads, ranks, count, whole_groups=has_ring)
 
     def _split_heads(self, by_token: Sequence[Tensor], heads: Sequence[tuple[range, range]]) -> ByRanks:

@@ -60,7 +60,7 @@ def compute_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results
     with torch.autocast(q.device.type, enabled=False), torch.cuda.device_of(q):
         ring = _ring(settings, q, v, is_backward=False)
         if settings.ulysses_size > 1:
-            out, saved = _head_exchange(ring, settings).forward(q, k, v, settings.sinks)
+            out, saved = _head_exchange(ring, settings, q.device).forward(q, k, v, settings.sinks)
             return out, *saved
         out, lse = ring.forward(q, k, v, settings.sinks)
         return out.contiguous(), *(q.new_empty(0) for _ in range(4)), lse.contiguous()
@@ -72,7 +72,7 @@ def run_backward(dout: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     with torch.autocast(dout.device.type, enabled=False), torch.cuda.device_of(dout):
         ring = _ring(settings, saved.q, saved.v, is_backward=True)
         if settings.ulysses_size > 1:
-            dq, dk, dv, dsinks = _head_exchange(ring, settings).backward(dout, saved, settings.sinks)
+            dq, dk, dv, dsinks = _head_exchange(ring, settings, dout.device).backward(dout, saved, settings.sinks)
         else:
             dq, dk, dv = ring.backward(dout, saved)
             dsinks = None if settings.sinks is None else sink_gradient(settings.sinks, dout, saved)
@@ -113,11 +113,11 @@ def _agree_once(operation: str, record: MaskRecord, settings: Settings, q: Tenso
         record.agreed.add(key)
 
 
-def _head_exchange(ring: Ring, settings: Settings) -> HeadExchange:
-    _, post = GROUPS[settings.group].posts(settings.ulysses_size)
-    return HeadExchange(
-        ring, post, settings.ring_tokens, settings.batch * settings.heads, settings.batch * settings.kv_heads
-    )
+def _head_exchange(ring: Ring, settings: Settings, device: torch.device) -> HeadExchange:
+    group = GROUPS[settings.group]
+    _, post = group.posts(settings.ulysses_size)
+    heads, kv_heads = settings.batch * settings.heads, settings.batch * settings.kv_heads
+    return HeadExchange(ring, post, settings.ring_tokens, heads, kv_heads, group.wave_rows(device))
 
 
 forward = torch.library.custom_op(

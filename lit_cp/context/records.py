@@ -76,7 +76,9 @@ def file_record(
 
 def record_of(table: Tensor, balanced_by_table: Tensor) -> MaskRecord:
     """Find the record by the table's storage, or rebuild it if the table is a copy."""
-    if (record := _records.get(table.untyped_storage())) is not None:
+    record = _records.get(table.untyped_storage())
+    # A saved-tensor hook may hand back a copy in a buffer that held another batch's table before.
+    if record is not None and record.mask_bytes == table.numpy().tobytes():
         return record
     return file_record(table, balanced_by_table, mask_of(table), mask_of(balanced_by_table), Implied())
 

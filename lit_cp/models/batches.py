@@ -90,7 +90,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
         )
         for key in sorted(fields, key=str):
             yield from _leaves(f"{name}[{key!r}]", fields[key])
-    elif isinstance(value, list | tuple) and not (value and isinstance(value[0], str | int | float)):
+    elif isinstance(value, list | tuple) and not (value and all(isinstance(x, str | int | float) for x in value)):
         for index, item in enumerate(value):
             yield from _leaves(f"{name}[{index}]", item)
     elif isinstance(value, list | tuple | str | bytes | int | float):

@@ -74,6 +74,17 @@ def test_ring_ranks_with_unlike_whole_documents_make_the_same_exchanges():
     ranks.run(4, check_documents_on_either_side_of_the_staging_limit)
 
 
+def check_cards_of_two_sizes():
+    case = Case([100], heads=8, kv_heads=4)
+    with mock.patch.object(occupancy, "wave_rows", lambda _: (5, 500)[dist.get_rank() % 2]):  # four stages, or one
+        for ulysses_size in (2, 4):
+            assert_exact(attend(case, ulysses_size), case.expected())
+
+
+def test_ranks_with_unlike_cards_exchange_in_the_same_stages():
+    ranks.run(4, check_cards_of_two_sizes)
+
+
 def check_smallest_tiles(lengths, causal, window):
     case = Case(lengths, heads=2, kv_heads=1, causal=causal, options={"window": window})
     with mock.patch.multiple(cpu, _BREAK_EVEN=1, _WIDEST_MASK=50, _LARGEST=100):

@@ -38,12 +38,13 @@ from tests.training import (
 costs = st.lists(st.tuples(*[st.integers(1, 50)] * 3).map(lambda x: Cost(sum(x), x[0] + x[1], x[0])), min_size=1)
 
 
-@given(costs, st.integers(0, 2000), st.booleans())
-def test_a_plan_fits_if_any_does_and_one_level_less_would_not(layers, free_bytes, can_offload):
-    levels = [LADDER.index(keep) for keep in plan(layers, free_bytes, can_offload)]
+@given(costs, st.integers(0, 2000), st.booleans(), st.booleans())
+def test_a_plan_fits_if_any_does_and_one_level_less_would_not(layers, free_bytes, can_offload, is_tiled):
+    levels = [LADDER.index(keep) for keep in plan(layers, free_bytes, can_offload, is_tiled)]
 
     def peak(levels):
-        return sum(cost[level] for cost, level in zip(layers, levels)) + 2 * max(cost.all for cost in layers)
+        in_backward = (3 if is_tiled else 2) * max(cost.all for cost in layers)
+        return sum(cost[level] for cost, level in zip(layers, levels)) + in_backward
 
     assert levels == sorted(levels, reverse=True) and levels[0] - levels[-1] <= 1
     assert peak(levels) <= free_bytes or set(levels) == {LADDER.index(Keep.ON_HOST if can_offload else Keep.INPUT)}

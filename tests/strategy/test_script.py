@@ -282,6 +282,12 @@ def test_a_batchs_checksum_ignores_its_layout():
         assert fingerprint(view) == fingerprint(torch.tensor(view.tolist(), dtype=view.dtype))
 
 
+def test_a_batchs_checksum_reads_all_of_a_tensor_that_follows_a_name():
+    ids = torch.arange(5000)  # of which `repr` shows the ends alone
+    assert fingerprint(("id", ids)) != fingerprint(("id", ids.index_fill(0, torch.tensor(2500), 0)))
+    assert fingerprint(("id", ids, object())) == fingerprint(("id", ids.clone(), object()))
+
+
 class Alone(Validated):
     def __init__(self, hook, use):
         super().__init__(partial(tiny, num_hidden_layers=1))
