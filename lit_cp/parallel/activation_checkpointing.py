@@ -17,6 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from lit_cp.compat.torch_compat import version
 from lit_cp.context.attention import keep_attention
 from lit_cp.parallel.host_memory import HostMemoryError
 from lit_cp.parallel.options import Keep
@@ -39,18 +40,30 @@ class Recomputation:
         if keep in (Keep.ATTENTION, Keep.ATTENTION_AND_ON_HOST):
             policy["context_fn"] = keep_attention
         offloads = keep in (Keep.ON_HOST, Keep.ATTENTION_AND_ON_HOST)
+        # checkpoint saves only positional tensors, and what is not saved is neither offloaded nor guarded from change.
+        activations = {name: x for name, x in kwargs.items() if isinstance(x, Tensor) and x.requires_grad}
+        names = list(activations)
+        others = {name: x for name, x in kwargs.items() if name not in activations}
+        count = len(args)
+
+        def run(_marker: Tensor, *inputs: Any) -> Any:
+            return forward(*inputs[:count], **dict(zip(names, inputs[count:], strict=True)), **others)
+
         with saved_tensors_hooks(self._offload.pack, self._offload.unpack) if offloads else nullcontext():
             # checkpoint replays the random stream of only those devices that a positional tensor is on.
             marker = torch.empty(0, device=self._device)
-            return checkpoint(lambda _, *args: forward(*args, **kwargs), marker, *args, use_reentrant=False, **policy)
+            return checkpoint(run, marker, *args, *activations.values(), use_reentrant=False, **policy)
 
 
 class _Stored:
     """A tensor in host memory, linked to the one stored before it, which backward will want next."""
 
-    def __init__(self, x: Tensor, host: Allocation, earlier: "ref[_Stored] | None") -> None:
+    def __init__(self, x: Tensor, order: list[int], host: Allocation, earlier: "ref[_Stored] | None") -> None:
         self.like = x.new_empty(0)  # remembers the dtype and the device
         self.shape, self.nbytes = x.shape, x.nbytes
+        self.order = order  # `x` is the saved tensor with its dimensions in this order
+        self.version = version(x)
+        self.was_overwritten = False  # while it was being copied
         self.host = host
         self.earlier = earlier  # weak, so that autograd alone decides how long each one lives
         self.fetched: Tensor | None = None  # on the device again, though the copy may still be running
@@ -76,10 +89,12 @@ class Offload:
         is_dense = x.layout == torch.strided and not isinstance(x, DTensor)
         if x.numel() == 0 or not x.is_floating_point() or not is_dense or x.device.type != self._device_type:
             return x
-        x = x.contiguous()
-        stored = _Stored(x, self._allocate(x.nbytes), self._latest)
-        self._api.current_stream().wait_stream(self._side)  # the previous copy ends before its source is let go
-        self._side.wait_stream(self._api.current_stream())  # and `x` is computed before it is copied
+        # Strides must survive: they choose kernels, and the order in which dropout draws its mask.
+        order = sorted(range(x.ndim), key=x.stride, reverse=True)
+        x = x.permute(order).contiguous()
+        stored = _Stored(x, order, self._allocate(x.nbytes), self._latest)
+        self._finish_copies()
+        self._side.wait_stream(self._api.current_stream())  # `x` is computed before it is copied
         self._latest = ref(stored)
         self._leaving = x
         with self._api.stream(self._side):
@@ -91,15 +106,27 @@ class Offload:
         if isinstance(stored, Tensor):
             return stored
         self._fetch(stored)
-        self._api.current_stream().wait_stream(self._side)
+        self._finish_copies()
+        if stored.was_overwritten:
+            raise RuntimeError(
+                "A block's input was changed in place while it was being offloaded, so the block cannot be recomputed. "
+                "Write `x = x + y` for `x += y`, and drop `inplace=True`, where `x` is the input of a block."
+            )
         x = stored.fetched
         stored.fetched = None
-        self._leaving = None
         earlier = None if stored.earlier is None else stored.earlier()
         if earlier is not None and earlier.nbytes <= LARGEST_AHEAD:
             self._fetch(earlier)
         assert x is not None
-        return x
+        return x.permute([stored.order.index(dim) for dim in range(x.ndim)])
+
+    def _finish_copies(self) -> None:
+        """Make the compute stream wait for the copies so far, and release the source of the last one."""
+        self._api.current_stream().wait_stream(self._side)
+        latest = None if self._latest is None else self._latest()
+        if latest is not None and self._leaving is not None:
+            latest.was_overwritten = version(self._leaving) != latest.version
+        self._leaving = None
 
     def _allocate(self, size: int) -> Allocation:
         try:

@@ -93,3 +93,36 @@ def test_more_than_the_cgroup_allows_is_refused_and_a_shorter_batch_then_trains(
         model.loss(x).backward()
     model.assert_gradients_of(x)
     assert model.arena.nbytes <= 0.95 * limit
+
+
+def test_an_input_comes_back_with_its_strides_so_dropout_draws_the_same_mask():
+    layer = nn.Sequential(nn.Dropout(0.5), nn.Linear(5, 5))
+    x = torch.randn(5, 3, 7).permute(1, 2, 0).requires_grad_()
+    gradients = []
+    for keep in (Keep.ALL, Keep.ON_HOST):
+        torch.manual_seed(0)
+        loss = Recomputation(CPU)(keep, layer, x).square().sum()
+        gradients.append(torch.autograd.grad(loss, [x, *layer.parameters()]))
+    torch.testing.assert_close(*gradients)
+
+
+def test_an_input_given_by_keyword_is_offloaded_too():
+    model, x = Offloaded(), torch.randn(64, WIDTH, requires_grad=True)
+    hidden = x
+    for layer in model.layers:
+        hidden = model.recomputation(Keep.ON_HOST, layer, input=hidden)
+    hidden.square().sum().backward()
+    model.assert_gradients_of(x)
+    assert model.arena.nbytes >= 64 * A_TOKEN
+
+
+@pytest.mark.parametrize("keep", [Keep.INPUT, Keep.ON_HOST])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_block_that_changes_its_input_in_place_is_refused(keep, by_keyword):
+    def block(hidden):
+        return hidden.mul_(2).sin()
+
+    x = torch.randn(4, WIDTH, requires_grad=True) + 1
+    args, kwargs = ((), {"hidden": x}) if by_keyword else ((x,), {})
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        Recomputation(CPU)(keep, block, *args, **kwargs).sum().backward()
