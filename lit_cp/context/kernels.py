@@ -21,6 +21,7 @@ from torch import Tensor
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.context.ring import Ring, Saved
 from lit_cp.distributed.rank_sync import brief, gather_objects
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.kernels import occupancy
 from lit_cp.kernels.base import Kernel, Kind, Softmax
 from lit_cp.kernels.choose import TILED, Ranking, candidates, faster_package
@@ -30,6 +31,7 @@ from lit_cp.plan.schedule import Call, Plan, plan
 from lit_cp.plan.segments import CAUSAL, FULL, Segment
 
 _MARGIN = 1.03  # a kernel must be this much faster to pass the one before it, so that noise seldom decides
+_warn_once = WarnOnce(warnings.warn)
 _rankings: WeakKeyDictionary[ContextParallelGroup, dict[tuple[str, Kind], Ranking]] = WeakKeyDictionary()
 
 
@@ -79,12 +81,14 @@ def _rank(group: ContextParallelGroup, kind: Kind) -> Ranking:
     for kernel in fused:
         faults, long, short = zip(*(theirs.get(kernel.name, Verdict("some ranks lack it")) for theirs in everyone))
         if fault := next(filter(None, faults), None):
-            _warn_once(f"lit_cp does not use the {kernel.name} attention kernel for {kind}, since {fault}.")
+            message = f"lit_cp does not use the {kernel.name} attention kernel for {kind}, since {fault}."
+            _warn_once(message, key=message)
         else:
             margin = 0 if kernel.name == group.kernel else _MARGIN ** len(passed)
             passed[kernel] = Verdict(None, margin * max(long), margin * max(short))
     if group.kernel != TILED.name and not any(kernel.takes_any_call for kernel in passed):
-        _warn_once(f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {_faster_way(kind)}")
+        message = f"lit_cp is using its tiled PyTorch attention kernel, which is exact but slow. {_faster_way(kind)}"
+        _warn_once(message, key=message)
     return Ranking(
         [*sorted(passed, key=lambda kernel: passed[kernel].long), TILED],
         [*sorted(passed, key=lambda kernel: passed[kernel].short), TILED],
@@ -179,8 +183,3 @@ def _faster_way(kind: Kind) -> str:
     if kind.dtype not in (torch.float16, torch.bfloat16):
         return f"Fused GPU kernels take no {kind.dtype}; precision='bf16-mixed' is faster."
     return "Fused GPU kernels need an Ampere card or later, and take dropout only without softcap and wide heads."
-
-
-@cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

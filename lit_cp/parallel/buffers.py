@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lit_cp.compat.torch_compat import buffer_tables
@@ -27,12 +28,13 @@ def restoring_buffers(module: nn.Module) -> Iterator[None]:
     If it has any buffer, before or after, the attributes of all its parts are put back too, and so are the entries of
     those that are lists, dicts or sets.
     """
-    values = [_SavedValue(buffer) for buffer in module.buffers()]
+    had_buffers = next(module.buffers(), None) is not None
+    values = [_SavedValue(buffer) for buffer in module.buffers() if not buffer.is_meta]
     containers = [(container, container.copy()) for part in module.modules() for container in _containers(part)]
     try:
         yield
     finally:
-        if values or next(module.buffers(), None) is not None:
+        if had_buffers or next(module.buffers(), None) is not None:
             for container, before in containers:
                 _put_back(container, before)
             for value in values:
@@ -45,13 +47,27 @@ class _SavedValue:
     def __init__(self, buffer: Tensor) -> None:
         self._buffer = buffer
         self._memory = buffer.data  # keeps the old shape if the buffer is resized, or its `.data` is assigned
-        self._copy = buffer.to("cpu" if buffer.numel() > _LARGE_BUFFER else buffer.device, copy=True)
+        stored = _unexpanded(self._memory)
+        self._copy = stored.to("cpu" if stored.numel() > _LARGE_BUFFER else stored.device, copy=True)
 
     def restore(self) -> None:
-        if (self._buffer.shape, self._buffer.dtype) != (self._memory.shape, self._memory.dtype):
+        if self._copy.dtype != self._buffer.dtype or _stored_shapes(self._buffer) != _stored_shapes(self._memory):
             self._buffer.data = self._memory
         # Through `.data`, which leaves the version alone: an earlier graph may have saved this buffer for backward.
-        self._buffer.data.copy_(self._copy)
+        _unexpanded(self._buffer.data).copy_(self._copy)
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    """The view of `x` that undoes `expand`, since an expanded tensor cannot be written to."""
+    if x.layout == torch.strided:
+        for dim, (size, stride) in enumerate(zip(x.shape, x.stride())):
+            if size > 1 and stride == 0:
+                x = x.narrow(dim, 0, 1)
+    return x
+
+
+def _stored_shapes(x: Tensor) -> tuple[torch.Size, torch.Size]:
+    return x.shape, _unexpanded(x).shape
 
 
 def _containers(part: nn.Module) -> list[_Container]:

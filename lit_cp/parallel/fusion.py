@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lit_cp.compat import torch_compat
 from lit_cp.distributed.rank_sync import brief
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.parallel import shortening
 from lit_cp.parallel.compiled import Backend, Compiled
@@ -34,7 +35,7 @@ class Fusion:
 
     def __init__(self, together: Together, warn: Callable[[str], None]) -> None:
         self._together = together
-        self._warn = warn
+        self._warn_once = WarnOnce(warn)
         self._compiled: dict[object, Compiled] = {}
         self._verdicts: dict[Hashable, bool] = {}  # whether each case of a unit is fused; never changed
         self._faults: list[str] | None = None  # during a comparison
@@ -103,7 +104,7 @@ class Fusion:
                     fault = self._check_short(compiled, forward, call)
             except _NoShortInputError as error:
                 self._verdicts[case] = False
-                self._warn_once(f"{type(call.module).__name__} takes no short input to be checked on ({error})")
+                self._warn_of(f"{type(call.module).__name__} takes no short input to be checked on ({error})")
                 return None
         if fault is None:
             self._verdicts[case] = True
@@ -153,17 +154,15 @@ class Fusion:
         if self._faults is not None:
             self._faults.append(fault)
         else:  # on this rank alone, which the others must not be able to tell from `fault`
-            self._warn_once(fault)
+            self._warn_of(fault)
 
     def _give_up(self, fault: str) -> None:
         """What has not been checked yet stays plain. All ranks that hold the batch must call it together."""
         self.fault = self.fault or fault
-        self._warn_once(fault)
+        self._warn_of(fault)
 
-    def _warn_once(self, fault: str) -> None:
-        warn = self._warn
-        self._warn = lambda message: None
-        warn(
+    def _warn_of(self, fault: str) -> None:
+        self._warn_once(
             f"Training goes on without fusion, which is exact but slower, since {fault}. fuse=False skips the attempt."
         )
 

@@ -49,7 +49,7 @@ FAULTS = ["raises", "lse in base 2", "its own lse", "other dropout", "NaN", "wid
 
 
 def ranking_of(able, kind):
-    kernels._warn_once.cache_clear()
+    kernels._warn_once.reset()
     with (
         mock.patch.object(kernels, "candidates", return_value=able),
         warnings.catch_warnings(record=True, action="always") as caught,
@@ -90,7 +90,7 @@ def test_a_trial_leaves_the_random_stream_alone_and_a_lone_kernel_is_not_timed()
 
 
 def test_the_tiled_kernel_warns_once_of_what_would_be_faster():
-    kernels._warn_once.cache_clear()
+    kernels._warn_once.reset()
     case = Case([5], options={"softcap": 1.0})
     with pytest.warns(UserWarning, match="is faster") as caught:
         for _ in range(2):

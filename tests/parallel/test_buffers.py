@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from lit_cp.parallel.buffers import restoring_buffers
 from lit_cp.parallel.dry_run import dry_run
 from lit_cp.weights.materialize import cast
 
@@ -87,3 +88,12 @@ def test_rotary_frequencies_and_complex_buffers_stay_exact(name, value, kind):
         module = cast(holding(name, value.clone(), kind), torch.bfloat16)
     assert module.weight.dtype == torch.bfloat16
     torch.testing.assert_close(getattr(module, name), value, rtol=0, atol=0)
+
+
+def test_a_buffer_that_is_an_expanded_view_is_put_back():
+    module, row = nn.Module(), torch.arange(3.0)
+    module.register_buffer("positions", row.expand(4, 3))
+    module.register_buffer("unloaded", torch.empty(2**21, device="meta"))
+    with restoring_buffers(module):
+        row += 1
+    assert torch.equal(module.positions, torch.arange(3.0).expand(4, 3))

@@ -21,6 +21,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from lit_cp.compat.torch_compat import hook_tables, tree_leaves
 from lit_cp.distributed.rank_sync import brief
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.loss.cross_entropy import FusedLoss
 from lit_cp.models.hf.aux_loss import takes_local_logits
@@ -68,7 +69,7 @@ class ShardedHead:
             self._fused = replace(self._fused, run=setting.fusion.compiled(head.module))
         self._sums_routers = head.takes_tiles and takes_local_logits(self._model)
         self._verified_modes: set[bool] = set()  # the gradient modes in which the fused loss has been compared
-        self._has_warned = False  # of full logits
+        self._warn_once = WarnOnce(setting.warn)
         self._stock_loss = ForMaskedLMLoss if head.is_masked else ForCausalLMLoss
         if self._model.loss_function is self._stock_loss:
             self._model.loss_function = self._loss
@@ -85,9 +86,8 @@ class ShardedHead:
         whole = keeps_some or not takes_tiles
         call = _ModelCall(whole=whole, given=inputs, forward=forward, adapters=self._adapters(), labels=labels)
         if call.whole:
-            if not keeps_some and not self._has_warned:
-                self._has_warned = True
-                self._setting.warn(full_logits_warning(self._model, self._why_not_tiled()))
+            if not keeps_some:
+                self._warn_once(full_logits_warning(self._model, self._why_not_tiled()))
             with holding(HEAD_CALL, call):
                 output = forward(*args, **kwargs)
             loss = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)

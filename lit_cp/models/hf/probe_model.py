@@ -23,6 +23,7 @@ from lit_cp.compat import torch_compat
 from lit_cp.compat.transformers_compat import adapts_a_parameter, set_experts
 from lit_cp.models.hf.attention import use_attention
 from lit_cp.models.hf.ssm_patches import keep_cpu_tensors_from_kernels
+from lit_cp.parallel.buffers import restoring_buffers
 from lit_cp.parallel.modules import is_stack, likeness, outermost
 from lit_cp.weights.hf.loading import initialise_meta_buffers
 
@@ -179,38 +180,8 @@ def probing(model: nn.Module) -> Iterator[None]:
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
-            _restoring_buffers(model),
+            restoring_buffers(model),  # `structure` shares tensors, and a user's hook may hold the real module
         ):
             yield
     finally:
         logger.setLevel(level)
-
-
-@contextmanager
-def _restoring_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo any write to the model's buffers, and any assignment of one.
-
-    A copy can reach them in two ways: `structure` shares tensors, and a user's hook may hold the real module.
-    """
-    tables = [torch_compat.tensor_tables(module)[1] for module in model.modules()]
-    entries = [dict(table) for table in tables]
-    values = {buffer: buffer.detach().to("cpu", copy=True) for buffer in model.buffers() if _holds_values(buffer)}
-    try:
-        yield
-    finally:
-        for table, before in zip(tables, entries):
-            table.update(before)
-        for buffer, value in values.items():
-            # Only if it has changed, since a write would invalidate a graph that saved the buffer.
-            if not torch.equal(_as_bytes(buffer), _as_bytes(value)):
-                buffer.data.copy_(value)
-
-
-def _holds_values(buffer: Tensor) -> bool:
-    """Say whether this is an ordinary dense tensor, and not a meta, fake, sharded, sparse or quantised one."""
-    return type(buffer) is Tensor and buffer.layout == torch.strided and not (buffer.is_meta or buffer.is_quantized)
-
-
-def _as_bytes(x: Tensor) -> Tensor:
-    """Copy the tensor's bytes to the CPU, where NaN then equals itself."""
-    return torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().flatten()).view(torch.uint8)

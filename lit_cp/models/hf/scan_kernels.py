@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lit_cp.compat.transformers_compat import reference_of
 from lit_cp.distributed.rank_sync import brief
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.kernels import rows
 from lit_cp.kernels.failures import raise_if_out_of_memory
 from lit_cp.kernels.scans import InPieces, Scan
@@ -85,8 +86,7 @@ class Kernels:
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
-        self._has_warned = False
+        self._warn_once = WarnOnce(warn)
         self._verdicts: dict[object, bool] = {}
 
     def scan(self, family: Delta | Mamba2) -> Scan:
@@ -98,9 +98,8 @@ class Kernels:
         if has_kernels(tensors[0].device) and case not in self._verdicts:
             fault = _kernel_fault(family, tensors, initial)
             self._verdicts[case] = fault is None
-            if fault is not None and not self._has_warned:
-                self._has_warned = True
-                self._warn(
+            if fault is not None:
+                self._warn_once(
                     f"Scans run on transformers' reference code, which is exact but much slower, since "
                     f"{family.package} {fault}. lit_cp's extra `hybrid` installs the kernels."
                 )

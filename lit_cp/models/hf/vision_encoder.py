@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from lit_cp.compat.torch_compat import tree_leaves, tree_map_only
 from lit_cp.context.group import ContextParallelGroup
 from lit_cp.distributed.rank_sync import gather_objects
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.models.hf.packing import CONSUMED
 from lit_cp.parallel.modules import by_name, wrap_forward
 
@@ -100,8 +101,7 @@ class VisionEncoders:
         self._can_shard = owner.config.model_type in SHARDED_TYPES
         self._run_own = run_own
         self._with_data_ranks = with_data_ranks
-        self._warn = warn
-        self._has_warned = False
+        self._warn_once = WarnOnce(warn)
         self._methods = {name: getattr(owner, name) for name in METHODS if hasattr(owner, name)}
         self._in_forward = self._has_caught_up = False
         self.graph_links: list[Tensor] = []  # zeros that depend on the encoder, from calls made for other ranks' sake
@@ -136,9 +136,8 @@ class VisionEncoders:
         inputs = by_name(method, args, kwargs)
         items = Items.of(inputs) if self._can_shard else None
         self._wait_for_turn(name, inputs if items is None else items.inputs_of(range(0)))
-        if items is None and self._group.size > 1 and not self._has_warned:
-            self._has_warned = True
-            self._warn(
+        if items is None and self._group.size > 1:
+            self._warn_once(
                 f"Every context rank runs {type(self._owner).__name__}.{name} on the whole batch, since lit_cp does "
                 "not know how to shard its inputs. That is exact, and the text decoder is still sharded."
             )

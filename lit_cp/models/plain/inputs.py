@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lit_cp.compat import torch_compat
 from lit_cp.context.layout import Layout
+from lit_cp.distributed.warn_once import WarnOnce
 from lit_cp.models.plain import messages
 from lit_cp.models.plain.calls import map_tensors, tensors
 from lit_cp.models.plain.dropout import DropoutStreams
@@ -63,7 +64,7 @@ class InputSharder:
         self._dropouts = dropouts
         self._shardings: dict[Hashable, BlockSharding] = {}  # by `_call_key`
         self._local_conditions: dict[nn.Module, set[Hashable]] = {}  # for each submodule that has been wrapped
-        self._warned: set[Hashable] = set()
+        self.warn_once = WarnOnce(setting.warn)  # keyed by cause, which is then not repeated under every block's name
         self._has_divided_work = False  # the context ranks have not only repeated each other
 
     def prepare(self, call: Call, stack: StackState, forward: Callable[..., Any]) -> Call:
@@ -84,7 +85,7 @@ class InputSharder:
         if not sharded and may_shard and not self._is_replicated(call, stack):
             self.leave_alone(stack, block.training)
             if not self._group.has_layouts:
-                self.warn_once(messages.DIFFERENT, messages.different_inputs(self._plan.names[block], block))
+                self.warn_once(messages.different_inputs(self._plan.names[block], block), key=messages.DIFFERENT)
             return _unsharded(call)
         if key not in self._shardings:
             try:
@@ -182,16 +183,11 @@ class InputSharder:
         first_causes = {part: cause for cause, part in reversed(sharding.causes.items())}
         for part, cause in first_causes.items():
             self._warn_of_gather(part, cause, is_block)
-        self._warned |= {(cause, is_block) for cause in sharding.causes}
+        for cause in sharding.causes:
+            self.warn_once.silence((cause, is_block))
 
     def _warn_of_gather(self, part: nn.Module, cause: str, is_block: bool = False) -> None:
-        self.warn_once((cause, is_block), messages.gathered(self._plan.names[part], part, cause, is_block))
-
-    def warn_once(self, key: Hashable, message: str) -> None:
-        """Warn once for each key. A cause is the key, so that it is not repeated under every block's name."""
-        if key not in self._warned:
-            self._warned.add(key)
-            self._setting.warn(message)
+        self.warn_once(messages.gathered(self._plan.names[part], part, cause, is_block), key=(cause, is_block))
 
     def warn_if_nothing_sharded(self) -> None:
         """Warn if the context ranks have so far only repeated each other's work."""

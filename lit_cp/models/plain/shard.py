@@ -205,7 +205,7 @@ class _OuterWrapper:
         if is_compiled or is_offloaded:
             stack.gathers_always = True
             message = messages.COMPILED if is_compiled else messages.OFFLOADED
-            self.sharder.warn_once(message, message)
+            self.sharder.warn_once(message, key=message)
         stack.is_reentrant |= is_reentrant
 
         if stack.gathers_always:
