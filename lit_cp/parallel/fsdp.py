@@ -63,6 +63,8 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
         ignored_params=_replicate_unshardable(ours, mesh),
     )
     uses = parameter_uses(module)
+    # `uses` counts a submodule once, however many blocks have it.
+    holders = Counter(p for unit in {block.module for block in blocks} for p in unit.parameters())
     for block in blocks:
         own = parameter_uses(block.module)  # before sharding replaces the experts' parameters
         if mesh.experts is not None:
@@ -71,9 +73,8 @@ def shard_parameters(module: Any, mesh: Mesh, options: Options, *, blocks: Seque
                 copies = mesh.experts[(mesh.experts.mesh_dim_names or ())[:-1]]
                 place = partial(_expert_placement, shards=copies.shape[-1])
                 _gather_with(block.module, shard(experts, mesh=copies, shard_placement_fn=place))
-        if own and all(
-            uses[parameter] == count and parameter not in already_sharded for parameter, count in own.items()
-        ):
+        is_shared = any(uses[p] != count or holders[p] > 1 for p, count in own.items())
+        if own and not is_shared and already_sharded.isdisjoint(own):
             unit = shard(block.module)
             if has_separate_experts(block.module) and hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only

@@ -95,6 +95,19 @@ def test_siblings_may_share_a_submodule():
     assert_same_weights(ranks.run(2, fit, make, samples(4)), one_process(make, samples(4)))
 
 
+class SharedInList(GPT):
+    def __init__(self):
+        super().__init__()
+        self.parts.h[1].mlp = self.parts.h[0].mlp
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [{}, {"activation_checkpointing": True}], ids=["plain", "checkpointed"])
+def test_layers_of_a_list_may_share_a_submodule(strategy):
+    make = partial(Language, SharedInList)
+    assert_same_weights(ranks.run(2, fit, make, samples(4), strategy), one_process(make, samples(4)))
+
+
 @pytest.mark.slow
 def test_a_model_may_write_to_the_output_of_an_unsharded_block():
     make = partial(Language, WritesToOutput)
