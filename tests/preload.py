@@ -14,7 +14,7 @@ for name in (
     "hypothesis",
     "peft",
     "pytest",
-    "torch._dynamo",
+    "torch._dynamo.testing",
     "torch.distributed.checkpoint",
     "torchmetrics",
     "transformers.models.llama.modeling_llama",

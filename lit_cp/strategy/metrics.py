@@ -58,8 +58,9 @@ def syncing_over_data_ranks(mesh: Mesh) -> Iterator[None]:
     if mesh.peers.size() == 1:
         return
     # The script may compute it after the run, and only the garbage collector knows of all that a script holds.
-    for metric in gc.get_objects():
-        if issubclass(type(metric), Metric) and getattr(metric, "update_called", False) and metric.dist_sync_fn is None:
+    # `Metric` is abstract, so `issubclass` would ask each of its subclasses about each type, which takes seconds.
+    for metric in (x for x in gc.get_objects() if Metric in type(x).__mro__):
+        if getattr(metric, "update_called", False) and metric.dist_sync_fn is None:
             metric.dist_sync_fn = gather
 
 
