@@ -285,13 +285,17 @@ class FsdpRoot:
         if self.in_step:
             self.root.lit_cp_run(lambda: loss)
 
-    def after_update(self) -> None:
-        """Call it after each optimizer step: it drops the stale gathered copies, and refuses a lost write."""
+    def after_update(self, is_updated: bool = True) -> None:
+        """Call it after each optimizer step: it drops the stale gathered copies, and refuses a lost write.
+
+        It sends nothing if `is_updated` is False, which says that the step has changed only other modules.
+        """
         self.updates += 1
         self.reshard()
         if self.parameters is not None:
             self.parameters.forget_forward()
-            self.parameters.share_writes()
+            if is_updated:
+                self.parameters.share_writes()
         self._refuse_writes()
         while self.after_first_update:
             self.after_first_update.pop()()

@@ -32,7 +32,6 @@ from lit_cp.parallel import host_cpus
 from lit_cp.parallel.full_tensors import accept_whole_weights
 from lit_cp.parallel.host_memory import require_room_for_offload
 from lit_cp.parallel.mesh import Mesh, build_mesh, degrees_for
-from lit_cp.parallel.model_spec import Mixer
 from lit_cp.parallel.options import Options
 from lit_cp.parallel.parallel_context import TokenCounts
 from lit_cp.parallel.parameters.adoption import Originals
@@ -165,7 +164,7 @@ class ContextParallelBase:
         if self.timeout <= timedelta():
             raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}.")
         self._mesh: Mesh | None = None
-        self._attention: Mixer | None = None  # the first that is known, once a module is sharded
+        self._attention: Kind | None = None  # the first that is known, once a module is sharded; its dtype is set later
         self._originals: Originals | None = None  # the module's parameters from before `configure_model`
         lightning_compat.allow_16_mixed(ContextParallelBase)
         if "transformers" in sys.modules:
@@ -262,10 +261,9 @@ class ContextParallelBase:
         """What the model's attention will ask of a kernel. Users' own blocks have not run yet, so theirs is a guess."""
         dtype = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}.get(precision.split("-")[0])
         dtype = dtype or self._main_dtype()
-        if (attention := self._attention) is None:
+        if self._attention is None:
             return Kind(self.root_device, dtype, 64, 64)
-        value_dim = attention.value_dim or attention.head_dim
-        return Kind(self.root_device, dtype, attention.head_dim, value_dim, attention.softcap, attention.dropout)
+        return self._attention._replace(dtype=dtype)
 
     def _main_dtype(self) -> torch.dtype:
         """The dtype that the model computes in without autocast: that of most weights, or of their bf16 copies."""
@@ -385,7 +383,9 @@ class ContextParallelBase:
             deep_copy.allow_copies(plain, self.rank_sync)
         self.share_random_stream()
         metrics.move_to_device(module, self.mesh)
-        self._attention = next(filter(None, (model.attention for model in done.language_models)), self._attention)
+        if attention := next(filter(None, (model.attention for model in done.language_models)), None):
+            sizes = attention.head_dim, attention.value_dim or attention.head_dim
+            self._attention = Kind(self.root_device, torch.float32, *sizes, attention.softcap, attention.dropout)
         if self._attention is not None and self.options.kernel == "auto" and self.root_device.type != "cpu":
             kernels_for(self.group, self._attention_kind(precision))  # now, so that the start-up line names the winner
         in_node_ranks = self.group.ulysses_size * self.mesh.degrees.tensor

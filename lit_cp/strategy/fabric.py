@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -18,7 +19,9 @@ from torch.utils.data import DataLoader
 
 from lit_cp.compat import lightning_compat
 from lit_cp.distributed.warn_once import WarnOnce
-from lit_cp.models.parallelize import Parallelized, parallelized
+from lit_cp.models.parallelize import parallelized
+from lit_cp.parallel.fsdp_root import FsdpRoot
+from lit_cp.parallel.parameters.global_tensor import GlobalTensor, job_of
 from lit_cp.strategy import gradients, loaders, logged_values, metrics, random_streams, scaler
 from lit_cp.strategy.base import ContextParallelBase
 from lit_cp.strategy.fabric_checkpoints import FabricCheckpoints
@@ -40,8 +43,11 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
         self, *args: Any, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None, **kwargs: Any
     ) -> None:
         self._user_parallelize = parallelize_fn or (lambda module, mesh: module)
-        self._sharded: list[Parallelized] = []
-        self._has_local_losses: list[LocalLosses] = []
+        # Weak, so that a module which the script drops is freed. Each rank's garbage collector takes its own time over
+        # that, so no collective may depend on what is still here.
+        self._modules: WeakSet[nn.Module] = WeakSet()
+        self._has_local_losses = LocalLosses()
+        self._has_stepped = False
         self._warn_once = WarnOnce(rank_zero_warn)
         self._first_batch: bytes | None = None  # of the loader that was opened last
         super().__init__(*args, **kwargs)
@@ -71,9 +77,8 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
         """Shard a module in place, after the user's `parallelize_fn`."""
         if parallelized(module) is None:
             module = self._user_parallelize(module, self.device_mesh)
-        sharded = self._parallelize(module, self.precision.precision)
-        self._sharded.append(sharded)
-        self._has_local_losses.append(LocalLosses(module, self.mesh, sharded.user_shards))
+        self._parallelize(module, self.precision.precision)
+        self._modules.add(module)
         _bind_replaced_methods(module)
         rank_zero_info(f"lit_cp {self.describe(self.precision.precision)}")
         return module
@@ -86,9 +91,9 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Prepare an optimizer for sharded parameters. One that holds any other parameter is refused."""
         current = set()
-        for sharded in self._sharded:
-            sharded.fsdp_root.reshard()
-            current |= set(sharded.fsdp_root.root.parameters())
+        for fsdp_root in self._fsdp_roots():
+            fsdp_root.reshard()
+            current |= set(fsdp_root.root.parameters())
         if any(parameter not in current for group in optimizer.param_groups for parameter in group["params"]):
             raise ValueError(
                 "The optimizer has parameters that are not those of a sharded module, and would not be trained. Call "
@@ -114,7 +119,7 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         """Run backward, once the ranks have checked that all of them are about to."""
-        self.rank_sync.losses.add(tensor, self.precision.precision, any(asks() for asks in self._has_local_losses))
+        self.rank_sync.losses.add(tensor, self.precision.precision, any(map(self._has_local_losses, self._modules)))
         with self.rank_sync.around_backward():
             self.step.note_backward()
             super().backward(tensor, module, *args, **kwargs)
@@ -125,13 +130,12 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
         self.step.finish(optimizer, "A gradient", "the step was not taken", may_be_mended=True)
         with updating_shards(optimizer):
             result = super().optimizer_step(optimizer, **kwargs)
-        for sharded in self._sharded:
-            sharded.fsdp_root.after_update()
+        self._after_update(optimizer)
         self.rank_sync.losses.make_due()
         facts = {"the operation": "the end of an optimizer step"}
         # Only an optimizer step shows that a loader is for training, and the run's first is the one to go by.
-        is_first = all(sharded.fsdp_root.updates <= 1 for sharded in self._sharded)
-        mine = random_streams.state_checksum(self.mesh), self._first_batch if is_first else None
+        mine = random_streams.state_checksum(self.mesh), None if self._has_stepped else self._first_batch
+        self._has_stepped = True
         checksums, first_batches = zip(*self.rank_sync.among_all(facts, SAME_STEPS, mine, after_user_code=False))
         refuse_repeats(first_batches, self.mesh)
         random_streams.equalise(self.rank_sync.of_peers(list(checksums)), self.mesh)
@@ -156,6 +160,19 @@ class FabricContextParallelStrategy(ContextParallelBase, FabricCheckpoints, Mode
         """Clamp each gradient to ±`clip_val`."""
         self._unscale(optimizer)
         self.step.clip_by_value(optimizer, clip_val)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        """Tell each module of the step. Only those that it has changed may communicate, in the optimizer's order."""
+        parameters = (p for group in optimizer.param_groups for p in group["params"] if type(p) is GlobalTensor)
+        updated = dict.fromkeys(job_of(p).root for p in parameters)
+        for fsdp_root in updated:
+            fsdp_root.after_update()
+        for fsdp_root in self._fsdp_roots():
+            if fsdp_root not in updated:
+                fsdp_root.after_update(is_updated=False)
+
+    def _fsdp_roots(self) -> list[FsdpRoot]:
+        return [sharded.fsdp_root for sharded in map(parallelized, self._modules) if sharded is not None]
 
     def _unscale(self, optimizer: Optimizer) -> None:
         if self._scaler is not None:

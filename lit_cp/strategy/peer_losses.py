@@ -14,8 +14,9 @@ the device. So the error may come one update late. A save starts with a sync, an
 What must stay true. Which values a message carries never depends on timing, so that all peers send the same ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from torch.distributed.tensor import DTensor
 from lit_cp.compat.autograd_graph import latest_custom_node
 from lit_cp.distributed.rank_sync import RanksDisagreeError
 from lit_cp.models.digests import projection
+from lit_cp.models.parallelize import parallelized
 from lit_cp.parallel.mesh import Mesh
 from lit_cp.strategy.host_copies import HostCopy
 from lit_cp.strategy.rank_dependence import asks_for_rank
@@ -128,27 +130,25 @@ def _tolerance(loss: Tensor, precision: str) -> float:
 
 
 class LocalLosses:
-    """Tells whether a module's context ranks are meant to have different losses, which FSDP then averages.
+    """Tells whether a sharded module's context ranks are meant to have different losses, which FSDP then averages.
 
-    Args:
-        is_left_alone: whether lit_cp leaves some or all of the module's work unsharded, since the user's code may have
-            divided it. Inputs that differ only by accident have the same effect, so more evidence is needed.
+    They may be if lit_cp leaves some or all of the module's work unsharded, since the user's code may have divided it.
+    Inputs that differ only by accident have the same effect, so more evidence is needed.
     """
 
-    def __init__(self, module: nn.Module, mesh: Mesh, is_left_alone: Callable[[], bool]) -> None:
-        self._module = module
-        self._mesh = mesh
-        self._is_left_alone = is_left_alone
-        self._can_differ: bool | None = None
+    def __init__(self) -> None:
+        self._can_differ: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
-    def __call__(self) -> bool:
-        if self._mesh.group.has_layouts:
+    def __call__(self, module: nn.Module) -> bool:
+        sharded = parallelized(module)
+        assert sharded is not None
+        if sharded.mesh.group.has_layouts:
             return True
-        if not self._is_left_alone():
+        if not sharded.user_shards():
             return False
-        if self._can_differ is None:
-            parts = list(self._module.modules())
+        if module not in self._can_differ:
+            parts = list(module.modules())
             has_dropout = any(isinstance(part, nn.Dropout) and part.p for part in parts)  # a mask for each rank
             holds_rank = any(name.endswith(("rank", "group")) for part in parts for name in vars(part))
-            self._can_differ = has_dropout or holds_rank or asks_for_rank(parts) is not None
-        return self._can_differ
+            self._can_differ[module] = has_dropout or holds_rank or asks_for_rank(parts) is not None
+        return self._can_differ[module]

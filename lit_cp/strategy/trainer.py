@@ -146,7 +146,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
         for each in copied:
             callback_copies.shard(each, self.rank_sync)
         logged_values.count_batches_once(held, self.mesh)
-        self._has_local_losses = LocalLosses(self.model, self.mesh, self.sharded.user_shards)
+        self._has_local_losses = LocalLosses()
         if fitting and self.weight_loss_by_tokens and not self.sharded.language_models:
             raise ValueError(
                 "weight_loss_by_tokens counts a Hugging Face model's labels, and there is none. Leave it off."
@@ -315,7 +315,7 @@ class ContextParallelStrategy(ContextParallelBase, TrainerCheckpoints, ModelPara
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         """Run backward, with the loss weighted by its tokens if `weight_loss_by_tokens` is on."""
-        self.rank_sync.losses.add(closure_loss, self.trainer.precision, self._has_local_losses())
+        self.rank_sync.losses.add(closure_loss, self.trainer.precision, self._has_local_losses(self.model))
         with self.rank_sync.around_backward():
             return self._backward(closure_loss, optimizer, *args, **kwargs)
 

@@ -66,13 +66,16 @@ def numbers_by_name(call: Call) -> dict[str, int]:
 
 
 def _map_occurrences(call: Call, change: Callable[[Tensor], object]) -> Call:
-    def visit(x: object) -> object:
-        if isinstance(x, Tensor):
-            return change(x)
-        if type(x) is tuple:
-            return tuple(map(visit, x))
-        if isinstance(x, tuple) and hasattr(x, "_make"):  # a named tuple
-            return x._make(map(visit, x))
-        return x
+    args = tuple(_mapped(x, change) for x in call.args)
+    return Call(call.module, args, {name: _mapped(x, change) for name, x in call.kwargs.items()})
 
-    return Call(call.module, tuple(map(visit, call.args)), {name: visit(x) for name, x in call.kwargs.items()})
+
+def _mapped(x: object, change: Callable[[Tensor], object]) -> object:
+    # Not a closure: one that calls itself is a reference cycle, and would keep the activations that `change` holds.
+    if isinstance(x, Tensor):
+        return change(x)
+    if type(x) is tuple:
+        return tuple(_mapped(item, change) for item in x)
+    if isinstance(x, tuple) and hasattr(x, "_make"):  # a named tuple
+        return x._make(_mapped(item, change) for item in x)
+    return x

@@ -92,7 +92,7 @@ class Backward:
             self.note(hooks)
         if tensor.is_floating_point() or tensor.is_complex():
             trained = tensor.requires_grad  # a frozen one may be thawed later
-            tensor.requires_grad_().register_post_accumulate_grad_hook(partial(self._take_direct, parameter))
+            tensor.requires_grad_().register_post_accumulate_grad_hook(_take_direct)
             tensor.requires_grad_(trained)
         return hooks
 
@@ -181,12 +181,8 @@ class Backward:
         # Queued from a callback, it follows FSDP's own, which waits for the last reduction.
         torch_compat.after_backward(partial(torch_compat.after_backward, self._finish))
 
-    def _take_direct(self, parameter: ShardedParameter, tensor: Tensor) -> None:
+    def keep_direct(self, parameter: ShardedParameter, gradient: Tensor) -> None:
         """Keep a gradient until FSDP is done, since on a GPU it accumulates on a stream of its own."""
-        gradient = torch_compat.native(tensor, "grad")
-        torch_compat.set_native(tensor, "grad", None)
-        if gradient is None:
-            return
         self.begin()
         self._direct.append((parameter, gradient))
 
@@ -307,6 +303,18 @@ class Backward:
                 "if this is the desired behavior."
             )
         return tuple(found)
+
+
+def _take_direct(tensor: Tensor) -> None:
+    """Take from a sharded parameter the gradient that autograd has just accumulated there, and not through FSDP.
+
+    This hook must hold nothing. The garbage collector cannot see through torch's table of such hooks, so one that led
+    back to its parameter would keep the whole model alive for ever.
+    """
+    gradient = torch_compat.native(tensor, "grad")
+    torch_compat.set_native(tensor, "grad", None)
+    if gradient is not None and (parameter := parameter_of(tensor)) is not None:
+        parameter.backward.keep_direct(parameter, gradient)
 
 
 def _sum(total: Tensor | None, term: Tensor) -> Tensor:

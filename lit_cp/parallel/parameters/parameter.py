@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lit_cp.compat import torch_compat
 from lit_cp.compat.fsdp_compat import FsdpParameter
@@ -30,7 +31,6 @@ from lit_cp.parallel.parameters.slices import Slice
 if TYPE_CHECKING:
     from lit_cp.parallel.parameters.backward import Backward
 
-_AS_GLOBAL = "_lit_cp_global"  # on FSDP's gradient: the object that `.grad` returns for it
 STANDS_FOR = "_lit_cp_stands_for"  # on a tensor that an optimizer may hold in place of the module's parameter
 
 
@@ -69,6 +69,9 @@ class ShardedParameter:
         self.lent_device: torch.device | None = None
         self._shown: Tensor | None = None  # the gathered copy, while modules hold it
         self._places = [(torch_compat.tensor_tables(module)[0], key) for module, key in fsdp.places]
+        # The object that `.grad` returns, for as long as FSDP's gradient lives. It is no attribute of that, since the
+        # garbage collector cannot follow a tensor's `.grad`, and a cycle through it would keep the model for ever.
+        self._gradients = WeakTensorKeyDictionary()
 
         fsdp.take_over(self._swap)
         shard = fsdp.shard
@@ -208,10 +211,10 @@ class ShardedParameter:
         shard = self.fsdp.shard.grad
         if shard is None:
             return None
-        if _AS_GLOBAL not in vars(shard):
+        if shard not in self._gradients:
             value = Value(Shards(self.shards.sharding, torch_compat.local_of(cast(DTensor, shard))))
             self._note_gradient(shard, GlobalTensor.of(value))
-        return vars(shard)[_AS_GLOBAL]
+        return self._gradients[shard]
 
     def set_gradient(self, gradient: Tensor | None) -> None:
         """Give FSDP this gradient, of which a rank keeps its part if it is a whole tensor."""
@@ -236,7 +239,7 @@ class ShardedParameter:
 
     def _note_gradient(self, shard: Tensor, gradient: GlobalTensor) -> None:
         gradient._lit_cp_gradient_of = self
-        vars(shard)[_AS_GLOBAL] = gradient
+        self._gradients[shard] = gradient
 
     def as_sharded(self, gradient: Tensor) -> GlobalTensor:
         """Return a gradient that is whole or sharded as a sharded one."""
