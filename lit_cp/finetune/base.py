@@ -208,7 +208,6 @@ class FineTuned(LightningModule):
         names = sorted(f"{part}.{name}" for part in copies for name in self._frozen_names)
         found = FrozenWeights(self.start.base or "", commit_of(self.config), {name: state[name] for name in names})
         if self.start.reference is not None:
-            frozen.require_comparable(self.start.reference, state)
             found.require_same(self.start.reference, state)
         return found
 

@@ -7,7 +7,7 @@ a callback has changed is saved like any other.
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from lit_cp.weights.shards import held_indices
 
 KEY = "frozen_weights"  # in a checkpoint: a `Reference`
 _ODD = 0x2545F4914F6CDD1D  # any large odd number spreads indices over 64 bits
+_NARROW = (torch.bfloat16, torch.float16)  # what `bf16-true` and `16-true` round the weights to
 
 Checksums = dict[str, tuple[str, int]]  # each weight's dtype and checksum, by its name in the LightningModule
 
@@ -32,6 +33,7 @@ class Reference(TypedDict):
     base: str  # a hub id, or a folder's absolute path
     commit: str | None  # on the hub
     weights: Checksums
+    rounded: NotRequired[list[Checksums]]  # of those in fp32, in each of the dtypes that a later run may load them in
 
 
 class FrozenWeights:
@@ -47,19 +49,21 @@ class FrozenWeights:
         self._base = str(Path(base).absolute()) if base and Path(base).is_dir() else base
         self._commit = commit
         self._as_loaded = checksums(weights)
+        wide = {name: x for name, x in weights.items() if _holds(x.dtype, torch.float32)}
+        self._rounded = [checksums(wide, dict.fromkeys(wide, dtype)) for dtype in _NARROW]
 
     def leave_out(self, checkpoint: Contents) -> None:
         """Replace the weights that are unchanged by a reference to the base."""
         weights, as_loaded = checkpoint.get("state_dict", {}), self._as_loaded
         now = checksums({name: weights[name] for name in as_loaded if name in weights})
         if unchanged := {name: found for name, found in now.items() if found == as_loaded[name]}:
-            checkpoint[KEY] = Reference(base=self._base, commit=self._commit, weights=unchanged)
+            checkpoint[KEY] = Reference(base=self._base, commit=self._commit, weights=unchanged, rounded=self._rounded)
             for name in unchanged:
                 del weights[name]
 
     def require_same(self, reference: Reference, weights: Mapping[str, Tensor]) -> None:
         """Refuse a module whose base is not the one that a checkpoint refers to."""
-        if (name := first_changed(reference["weights"], weights)) is not None:
+        if (name := first_changed(_comparable(reference, weights), weights)) is not None:
             was = "" if reference["base"] == self._base else f", {reference['base']},"
             commit = reference["commit"]
             fix = (
@@ -77,24 +81,27 @@ def find_base(checkpoint: Contents, name: str) -> str:
     return known if not Path(name).exists() and Path(known).is_absolute() and Path(known).is_dir() else name
 
 
-def require_comparable(reference: Reference, weights: Mapping[str, Tensor]) -> None:
-    """Refuse weights that have been rounded since their checksums were taken, since a changed base would not show."""
-    for name, (dtype, _) in reference["weights"].items():
-        if name in weights and not _holds(weights[name].dtype, getattr(torch, dtype)):
+def _comparable(reference: Reference, weights: Mapping[str, Tensor]) -> Checksums:
+    """Choose for each weight a checksum in a dtype that it still holds exactly, or refuse it."""
+    chosen = {}
+    for name, (trained_in, _) in reference["weights"].items():
+        if name not in weights:
+            continue
+        known = [each[name] for each in (reference["weights"], *reference.get("rounded", ())) if name in each]
+        usable = [(dtype, total) for dtype, total in known if _holds(weights[name].dtype, getattr(torch, dtype))]
+        if not usable:
             raise CheckpointError(
-                f"The run trained on a base model in {dtype}, which cannot be checked in {weights[name].dtype}. Use "
-                "the run's precision or a mixed one, or merge the run with `lit-cp export` and name that folder."
+                f"The run trained on a base model in {trained_in}, which cannot be checked in {weights[name].dtype}. "
+                "Use the run's precision or a mixed one, or merge the run with `lit-cp export` and name that folder."
             )
+        chosen[name] = usable[0]
+    return chosen
 
 
 def first_changed(expected: Checksums, weights: Mapping[str, Tensor]) -> str | None:
-    """Name the first of the `weights` that does not have its expected checksum, if any.
-
-    One that has been rounded to a narrower dtype since cannot be compared.
-    """
-    dtypes = {name: getattr(torch, dtype) for name, (dtype, _) in expected.items() if name in weights}
-    compared = {name: weights[name] for name, dtype in dtypes.items() if _holds(weights[name].dtype, dtype)}
-    found = checksums(compared, dtypes)
+    """Name the first weight that does not have its expected checksum, if any."""
+    dtypes = {name: getattr(torch, dtype) for name, (dtype, _) in expected.items()}
+    found = checksums({name: weights[name] for name in expected}, dtypes)
     return next((name for name in found if found[name][1] != expected[name][1]), None)
 
 

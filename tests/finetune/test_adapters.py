@@ -12,7 +12,8 @@ import transformers
 from lightning.pytorch import Callback
 from safetensors.torch import load_file, save_file
 
-from lit_cp.finetune.frozen import checksums, first_changed
+from lit_cp.checkpoint.manifest import CheckpointError
+from lit_cp.finetune.frozen import FrozenWeights, checksums, first_changed
 from lit_cp.finetune.module import CausalLM
 from tests import ranks
 from tests.checkpoint import test_no_code
@@ -106,9 +107,36 @@ def test_a_base_that_has_changed_or_gone_is_named(tmp_path):
     exported(run, tmp_path / "adapter", "--adapter")
 
 
-def test_a_run_is_not_taken_in_a_precision_that_would_hide_a_changed_base(sft, tmp_path):
-    flags = [f"--model.name={sft / 'sft'}", *text_flags(tmp_path), "--trainer.precision=bf16-true"]
-    assert "cannot be checked in torch.bfloat16" in refusal(tmp_path / "run", *flags, size=2)
+@pytest.mark.slow
+def test_a_changed_base_is_noticed_in_a_narrower_precision_too(tmp_path):
+    """The change is in a row that the strategy's own sample of the files does not read."""
+    base, run = saved(tmp_path / "base", intermediate_size=4096), tmp_path / "run"
+    fit(1, run, *lora_flags(tmp_path), "--trainer.max_steps=1")
+    resumed = [*lora_flags(tmp_path), f"--ckpt_path={run}/checkpoints/last.ckpt", "--trainer.max_steps=2"]
+    next_stage = [f"--model.name={run}", *text_flags(tmp_path), "--trainer.max_steps=1"]
+    expected = token_losses(load(exported(run, tmp_path / "merged")), TEXT).mean().item()
+    for index, flags in enumerate((resumed, next_stage)):
+        fit(1, tmp_path / f"same{index}", *flags, "--trainer.precision=bf16-true")
+        assert column(tmp_path / f"same{index}") == pytest.approx([expected], abs=0.05)
+    weights = load_file(base / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][700, 4] += 0.5
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    for flags in (resumed, next_stage):
+        assert "up_proj.weight differs" in refusal(tmp_path / "other", *flags, "--trainer.precision=bf16-true")
+
+
+@pytest.mark.parametrize("trained_in", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("loaded_in", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_base_is_checked_or_refused_in_every_pair_of_dtypes(trained_in, loaded_in):
+    x = torch.randn(3, 3, generator=torch.Generator().manual_seed(0))
+    frozen, checkpoint = FrozenWeights("base", None, {"x": x.to(trained_in)}), {"state_dict": {"x": x.to(trained_in)}}
+    frozen.leave_out(checkpoint)
+    is_comparable = {trained_in, loaded_in} != {torch.bfloat16, torch.float16}
+    if is_comparable:
+        frozen.require_same(checkpoint["frozen_weights"], {"x": x.to(loaded_in)})
+    x[1, 1] += 0.1
+    with pytest.raises(CheckpointError, match="x differs" if is_comparable else "cannot be checked"):
+        frozen.require_same(checkpoint["frozen_weights"], {"x": x.to(loaded_in)})
 
 
 def test_a_checksum_notices_values_that_have_only_changed_places():
