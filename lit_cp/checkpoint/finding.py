@@ -71,11 +71,14 @@ def newest(
     return _until_undisturbed(partial(_newest, list(folders), world, choose, check_on_read=False))
 
 
-def fetch(source: Location, read: Callable[[Checkpoint], T], *, or_newest_under: bool = False) -> tuple[Checkpoint, T]:
+def fetch(
+    source: Location, read: Callable[[Checkpoint], T], *, or_newest_under: bool = False, reads_weights: bool = True
+) -> tuple[Checkpoint, T]:
     """Find the checkpoint at `source`, in one process, and return it with what `read` makes of it.
 
-    `read` is called again if a running job replaces the checkpoint, so it must only read. At a URL nothing else is
-    fetched: the bytes are checked as they are read. With `or_newest_under`, `source` may also be a run's folder.
+    `read` is called again if a running job replaces the checkpoint, so it must only read. At a URL, or without
+    `reads_weights`, nothing else is fetched: the bytes are checked as they are read. With `or_newest_under`, `source`
+    may also be a run's folder.
     """
 
     def attempt(check_on_read: bool) -> tuple[Checkpoint, T]:
@@ -84,7 +87,7 @@ def fetch(source: Location, read: Callable[[Checkpoint], T], *, or_newest_under:
         with blaming_the_right_thing(checkpoint):
             return checkpoint, read(checkpoint)
 
-    if not source.is_local:
+    if not source.is_local or not reads_weights:
         with suppress(ChecksumError):  # checking in full will name the damage, and find any earlier checkpoint
             return _until_undisturbed(partial(attempt, True))
     return _until_undisturbed(partial(attempt, False))

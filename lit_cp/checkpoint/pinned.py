@@ -68,7 +68,7 @@ class PinnedFiles:
         if self.meta.closed:
             raise ValueError(f"A tensor of {self._checkpoint.path} was used after the checkpoint had been closed.")
         with self.explaining_errors():
-            if self._checkpoint.path.is_local:
+            if self._checkpoint.path.is_local and not self._checkpoint.check_on_read:
                 return piece.read(self._shard_file(piece.file))
             data = (self._checkpoint.contents / piece.file).read_part(piece.start, piece.length)
             if piece.checksums is not None and self._checkpoint.check_on_read:

@@ -209,8 +209,8 @@ def _fill(
     return {places[name] for name in stored}
 
 
-def start_of(name: str | None, revision: str | None = None) -> Start:
-    """Find out what a name holds. It reads settings, and no weights but to check them."""
+def start_of(name: str | None, revision: str | None = None, *, reads_weights: bool = True) -> Start:
+    """Find out what a name holds. It reads settings, and with `reads_weights` checks a checkpoint's weights."""
     if name is None:
         return Start(None, revision)
     path = Path(name).expanduser()
@@ -219,7 +219,7 @@ def start_of(name: str | None, revision: str | None = None) -> Start:
         return _from_adapter(path)
     is_run = path.is_file() or any((path / part).exists() for part in ("checkpoints", "config.yaml", MANIFEST))
     if "://" in name or (is_run and not (path / CONFIG_NAME).exists() and not has_tokenizer(path)):
-        return finding.fetch(Location.of(name), _from_checkpoint, or_newest_under=True)[1]
+        return finding.fetch(Location.of(name), _from_checkpoint, or_newest_under=True, reads_weights=reads_weights)[1]
     if not path.exists():
         with suppress(OSError, ValueError):  # loading it as a model will name the cause
             if folder := once_a_node(name, f"adapter at {revision}", partial(_download_adapter, name, revision)):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -12,7 +13,9 @@ import transformers
 from lightning.pytorch import Callback
 from safetensors.torch import load_file, save_file
 
+from lit_cp.checkpoint import finding
 from lit_cp.checkpoint.manifest import CheckpointError
+from lit_cp.finetune.data import TextData
 from lit_cp.finetune.frozen import FrozenWeights, checksums, first_changed
 from lit_cp.finetune.module import CausalLM
 from tests import ranks
@@ -137,6 +140,15 @@ def test_a_base_is_checked_or_refused_in_every_pair_of_dtypes(trained_in, loaded
     x[1, 1] += 0.1
     with pytest.raises(CheckpointError, match="x differs" if is_comparable else "cannot be checked"):
         frozen.require_same(checkpoint["frozen_weights"], {"x": x.to(loaded_in)})
+
+
+def test_data_takes_a_runs_tokenizer_without_reading_its_weights(sft):
+    with mock.patch.object(finding, "find_damage", wraps=finding.find_damage) as reads_every_file:
+        data = TextData(str(sft / "text.jsonl"), tokenizer=str(sft / "sft"))
+        assert data.tokenizer(TEXT) == transformers.AutoTokenizer.from_pretrained(sft / "base")(TEXT)
+        assert not reads_every_file.called
+        CausalLM(str(sft / "sft"))
+        assert reads_every_file.called
 
 
 def test_a_checksum_notices_values_that_have_only_changed_places():

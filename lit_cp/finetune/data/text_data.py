@@ -103,7 +103,8 @@ class TextData(LightningDataModule):
         self._is_out_of_step = False  # a resumed run's steps no longer start at multiples of its accumulation
         self.seq_len, self.batch_size, self.column, self.layout = seq_len, batch_size, column, layout
         self.val_fraction, self.shuffle, self.parse_special_tokens = val_fraction, shuffle, parse_special_tokens
-        start = self._start = start_of(tokenizer, revision)  # kept, since it may own the tokenizer's folder
+        # It is kept, since it may own the tokenizer's folder.
+        start = self._start = start_of(tokenizer, revision, reads_weights=False)
         name, revision = start.base, start.revision
         self.tokenizer = load_tokenizer(
             start.tokenizer or name, trust_remote_code, revision=None if start.tokenizer else revision
