@@ -5,6 +5,7 @@ length, and is compared with the plain code on a short input, so that the check'
 The ranks that hold the batch run the check together, and reach one verdict.
 """
 
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -84,7 +85,8 @@ class Fusion:
     def compiled(self, key: object) -> Compiled:
         """The compiled function for `key`. Layers of one kind use one key, and so are compiled once."""
         if key not in self._compiled:
-            self._compiled[key] = Compiled(BACKEND, self._note)
+            # Weak, since torch's cache of graphs holds on to a `Compiled`, and this object leads to the whole model.
+            self._compiled[key] = Compiled(BACKEND, partial(Fusion._note, weakref.proxy(self)))
         return self._compiled[key]
 
     def _may_fuse(self, case: Hashable) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -12,10 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lit_cp
+from lit_cp.parallel import fusion
 from tests import ranks
 from tests.models.plain_models import Language
 from tests.models.test_experts import BALANCED, mixture
-from tests.models.test_hybrids import hybrid
+from tests.models.test_hybrids import hybrid, trainable
 from tests.training import Module, PoolEnvironment, samples, tiny, trainer, with_lora
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -52,6 +54,13 @@ class ReadsOutputs(Module):
         return output.logits.square().mean() + output.hidden_states[1].square().mean()
 
 
+class SharesPrefix(Module):
+    def loss(self, batch):
+        ids = batch["input_ids"].repeat(2, 1)
+        ids[1, -4:] = 3
+        return self.model(ids, labels=ids).loss
+
+
 RUNS = [
     pytest.param(Module, {}, id="context"),
     pytest.param(Scaled, {"tensor_parallel_size": 2}, id="tensor, with hooks"),
@@ -63,6 +72,10 @@ RUNS = [
     slow(hybrid("qwen3_5"), {}, id="hybrid"),
     slow(Sampling, {}, id="generation"),
     slow(ReadsOutputs, {}, id="whole outputs"),
+    slow(Module, {"fuse": True, "activation_checkpointing": True}, id="fused"),
+    slow(Module, {"fuse": True, "tile_size": 5, "tensor_parallel_size": 2}, id="fused in tiles"),
+    slow(partial(Module, partial(trainable, "deepseek_v32")), {}, id="sparse"),
+    slow(SharesPrefix, {"share_prefixes": True}, id="shared prefix"),
 ]
 
 
@@ -85,7 +98,8 @@ def fit_and_drop(make, strategy):
     run = trainer(strategy, callbacks=[CountsTensors(counts)], max_steps=7)
     gc.disable()  # a cycle would hold a step's activations for as long as the collector pleases
     try:
-        run.fit(module, DataLoader(samples(14), 1))
+        with mock.patch.object(fusion, "BACKEND", "aot_eager"):
+            run.fit(module, DataLoader(samples(14), 1))
     finally:
         gc.enable()
     parts = [weakref.ref(x) for x in (run, *module.modules(), *module.parameters())]
