@@ -116,7 +116,9 @@ def test_keys_for_one_prefix_and_a_failing_server_give_an_undisturbed_runs_resul
     losses = [[row["train_loss"] for row in MetricsFile(run).rows()] for run in (server.run, tmp_path / "calm")]
     assert losses[0] == losses[1]
     assert not [request for request in server.requests if request.method == "PUT" and not request.key]
-    assert len({key.split("/")[3] for key in server.keys(server.bucket) if "/checkpoints/" in key}) == 2
+    left = {key.split("/")[3] for key in server.keys(server.bucket) if "/checkpoints/" in key}
+    # A lease is given up with one try, which a failure may hit. It then runs out by itself.
+    assert left - {".lit_cp.lock"} == {"epoch=0-step=3.ckpt", "last.ckpt"}
 
 
 @FORMS

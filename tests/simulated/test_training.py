@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 TOKENS = 1024  # enough for cuDNN to get work on a card of two SMs
 DOCUMENTS = packed([TOKENS], [700, 1, 23, 300], [40, 984])
+UNFUSED = {"fuse": False}  # for a run that is not under test, since compiling takes most of the time
 
 
 @dataclass
@@ -155,7 +156,7 @@ def test_a_ring_of_ulysses_groups(tmp_path):
 def test_offloading_saving_and_resuming(tmp_path):
     cases = {
         "activation_offload": Case({"activation_offload": True}, pins=2 * (TOKENS // 2) * 32 * 2),  # the layers' inputs
-        "cpu_offload, resumed from a ring's checkpoint": Case({"cpu_offload": True}, pins=30_000, saved_by={}),
+        "cpu_offload, resumed from a ring's checkpoint": Case({"cpu_offload": True}, pins=30_000, saved_by=UNFUSED),
     }
     check(2, cases, tmp_path)
 

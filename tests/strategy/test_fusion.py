@@ -21,6 +21,7 @@ from tests.strategy.test_training import Own, lora, relative_update_error
 from tests.training import Module, assert_same_weights, local, module_of, one_process, samples, tiny, trainer, weights
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def fit_fused(make, data, strategy, backend="aot_eager", batch_size=2, short=6, **settings):
@@ -77,7 +78,7 @@ def test_with_tiles_each_part_is_one_graph(backend):
         (4, {"ulysses_size": 2, "activation_checkpointing": True}),
         (3, {"activation_checkpointing": "auto", "activation_memory": 2e-4}),
         (2, {"cpu_offload": True, "activation_checkpointing": "keep_attention", "activation_offload": True}),
-        (4, {"tensor_parallel_size": 2}),
+        exhaustive(4, {"tensor_parallel_size": 2}),
         (2, {"tensor_parallel_size": 2, "sequence_parallel": False}),
         (2, {"tensor_parallel_size": 2, "activation_checkpointing": True, "tile_size": 9}),
     ],
@@ -87,7 +88,7 @@ def test_every_mode(size, strategy):
     assert_trains_fused(size, **strategy)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_data_ranks_with_accumulation():
     strategy, data = {"context_parallel_size": 2}, samples(12)
     results = ranks.run(4, fit_fused, Module, data, strategy, batch_size=1, accumulate_grad_batches=2)
@@ -95,13 +96,13 @@ def test_data_ranks_with_accumulation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("backend", ["aot_eager", exhaustive("inductor")])
 def test_lora_under_tensor_parallelism(backend):
     assert_trains_fused(2, partial(Module, lora), backend=backend, tensor_parallel_size=2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma2", "phi3", "gpt_oss", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma2", "deepseek_v3", *map(exhaustive, ("phi3", "gpt_oss", "mixtral"))])
 def test_families(family):
     ring = {"ulysses_size": 1} if family == "deepseek_v3" else {}  # which sends its latents
     assert_trains_fused(2, module_of(family, **FAMILIES[family]), samples(form="left"), **ring)
@@ -139,7 +140,7 @@ def test_dropout_draws_what_the_plain_code_draws():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [{}, {"gather_bf16": True}], ids=str)
+@pytest.mark.parametrize("strategy", [exhaustive({}), {"gather_bf16": True}], ids=str)
 def test_bf16_mixed_is_as_near_to_fp32_as_one_device_is(strategy):
     exact, start = one_process(Module, samples()), Module().state_dict()
     one_device = relative_update_error(one_process(Module, samples(), autocast=True), exact, start)

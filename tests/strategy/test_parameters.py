@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import lit_cp
+from lit_cp.models.parallelize import parallelized
 from lit_cp.parallel.parameters import operators
 from tests import ranks
 from tests.strategy.habits import FIXED_BATCH, MODELS, Plain, Script, compose, fit_script, run_script
@@ -157,7 +158,7 @@ def check_refusals_under_fabric():
             with pytest.raises(kind, match=message):
                 wrapped(**FIXED_BATCH)
             hook.remove()
-            fabric.strategy._sharded[0].fsdp_root.abandon_step()
+            parallelized(model).fsdp_root.abandon_step()
         model.double()
         with pytest.raises(ValueError, match="has been cast"):
             wrapped(**FIXED_BATCH)

@@ -121,9 +121,12 @@ def check_every_checkpoint(folder, loader):
     assert_continues(train(folder, loader, "last")[1], whole)
 
 
-@pytest.mark.parametrize("loader", ["shuffled", *(pytest.param(x, marks=pytest.mark.slow) for x in [*LOADERS][1:])])
-def test_resume_is_exact_from_any_hook(tmp_path, loader):
-    ranks.run(2 if loader == "shuffled" else 1, check_every_checkpoint, tmp_path, loader)
+@pytest.mark.parametrize(
+    ("loader", "size"),
+    [("shuffled", 1), *(pytest.param(x, 2 if x == "shuffled" else 1, marks=pytest.mark.slow) for x in LOADERS)],
+)
+def test_resume_is_exact_from_any_hook(tmp_path, loader, size):
+    ranks.run(size, check_every_checkpoint, tmp_path, loader)
 
 
 class Signal(L.Callback):
